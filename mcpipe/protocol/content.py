@@ -1,0 +1,176 @@
+"""Content blocks, and the results and messages that are made of them."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any, Literal, Self, TypeAlias
+
+import attrs
+
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.model import Model, each, read_by
+
+Role: TypeAlias = Literal["user", "assistant"]
+
+_BASE64 = read_by(base64.b64decode)
+_ANNOTATIONS = ("audience", "priority", "lastModified")
+
+
+@attrs.frozen(kw_only=True)
+class Content(Model):
+    """A content block. One of a type that mcpipe does not know has all its fields in `extra`."""
+
+    audience: Sequence[Role] | None = attrs.field(default=None, repr=False)
+    priority: float | None = attrs.field(
+        default=None,
+        repr=False,
+        validator=attrs.validators.optional([attrs.validators.ge(0), attrs.validators.le(1)]),
+    )
+    last_modified: str | None = attrs.field(default=None, repr=False)
+
+    def to_wire(self) -> Json:
+        wire = super().to_wire()
+        if annotations := {key: wire.pop(key) for key in _ANNOTATIONS if key in wire}:
+            wire["annotations"] = wire.get("annotations", {}) | annotations
+        return wire
+
+    @classmethod
+    def from_wire(cls, wire: Json) -> Self:
+        if annotations := wire.get("annotations"):
+            wire = wire | {key: annotations[key] for key in _ANNOTATIONS if key in annotations}
+        return super().from_wire(wire)
+
+
+@attrs.frozen
+class Text(Content):
+    """Text."""
+
+    type = "text"
+    text: str
+
+
+@attrs.frozen
+class Image(Content):
+    """An image, as raw bytes."""
+
+    type = "image"
+    data: bytes = attrs.field(repr=False, metadata=_BASE64)
+    mime_type: str = "image/png"
+
+
+@attrs.frozen
+class Audio(Content):
+    """A sound, as raw bytes."""
+
+    type = "audio"
+    data: bytes = attrs.field(repr=False, metadata=_BASE64)
+    mime_type: str = "audio/wav"
+
+
+@attrs.frozen
+class ResourceLink(Content):
+    """A pointer to a resource that the client may read. Its name defaults to its URI."""
+
+    type = "resource_link"
+    uri: str
+    name: str = attrs.Factory(lambda self: self.uri, takes_self=True)
+    title: str | None = attrs.field(default=None, kw_only=True)
+    description: str | None = attrs.field(default=None, kw_only=True)
+    mime_type: str | None = attrs.field(default=None, kw_only=True)
+    size: int | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class ResourceContents(Model):
+    """What a resource holds: either `text` or `blob`."""
+
+    uri: str
+    text: str | None = None
+    blob: bytes | None = attrs.field(default=None, kw_only=True, repr=False, metadata=_BASE64)
+    mime_type: str | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.text is None) == (self.blob is None) or isinstance(self.text, bytes):
+            raise ValueError("ResourceContents takes either text= (a str) or blob= (bytes)")
+
+
+@attrs.frozen
+class EmbeddedResource(Content):
+    """A resource's contents, sent along in a result or a message."""
+
+    type = "resource"
+    resource: ResourceContents = attrs.field(metadata=read_by(ResourceContents.from_wire))
+
+
+_BLOCKS: dict[Any, type[Content]] = {
+    block.type: block for block in (Text, Image, Audio, ResourceLink, EmbeddedResource)
+}
+
+
+def read_content(wire: Json) -> Content:
+    return _BLOCKS.get(wire.get("type"), Content).from_wire(wire)
+
+
+def _read_one_or_many(wire: Json | list[Json]) -> Content | list[Content]:
+    return each(read_content)(wire) if isinstance(wire, list) else read_content(wire)
+
+
+def _blocks(content: str | Content | Sequence[str | Content]) -> list[Content]:
+    items = [content] if isinstance(content, str | Content) else content
+    return [Text(item) if isinstance(item, str) else item for item in items]
+
+
+def _one_or_many(content: str | Content | Sequence[str | Content]) -> Content | list[Content]:
+    blocks = _blocks(content)
+    return blocks[0] if len(blocks) == 1 else blocks
+
+
+def _text_of(content: Content | list[Content]) -> str:
+    return "\n".join(block.text for block in _blocks(content) if isinstance(block, Text))
+
+
+@attrs.frozen
+class ToolResult(Model):
+    """A tool's whole result: what a client gets, and what a tool returns to control every part."""
+
+    content: list[Content] = attrs.field(
+        default=(), converter=_blocks, metadata=read_by(each(read_content))
+    )
+    structured_content: Any = attrs.field(default=None, kw_only=True)
+    is_error: bool = attrs.field(default=False, kw_only=True)
+
+    @property
+    def text(self) -> str:
+        """The text blocks, a line each."""
+        return _text_of(self.content)
+
+
+@attrs.frozen
+class Message(Model):
+    """One turn of a conversation, in a prompt or a sampling request."""
+
+    content: Content | list[Content] = attrs.field(
+        converter=_one_or_many, metadata=read_by(_read_one_or_many)
+    )
+    role: Role = attrs.field(default="user", validator=attrs.validators.in_(("user", "assistant")))
+
+    @property
+    def text(self) -> str:
+        """The text blocks, a line each."""
+        return _text_of(self.content)
+
+
+@attrs.frozen
+class Sample(Message):
+    """What the client's model wrote."""
+
+    role: Role = "assistant"
+    model: str = attrs.field(default="unknown", kw_only=True)
+    stop_reason: str | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class PromptResult(Model):
+    """A prompt, filled in."""
+
+    messages: list[Message] = attrs.field(metadata=read_by(each(Message.from_wire)))
+    description: str | None = attrs.field(default=None, kw_only=True)

@@ -1,0 +1,141 @@
+"""JSON-RPC 2.0 messages. Parsing never raises: what is wrong comes back as `Invalid`."""
+
+import re
+from typing import Any, TypeAlias
+
+import attrs
+
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    Malformed,
+    McpError,
+)
+
+Json: TypeAlias = dict[str, Any]
+RequestId: TypeAlias = int | str
+
+CANCELLED = "notifications/cancelled"
+
+_HEAD = re.compile(
+    rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(0|-?[1-9]\d{0,30}|"[\w .:/-]{0,100}"),\s*'
+    rb'(?:"jsonrpc":\s*"2.0",\s*)?"(method|result|error)"'
+)
+
+
+@attrs.define
+class Call:
+    """A request, or a notification where `id` is None."""
+
+    id: RequestId | None
+    method: str
+    params: Json
+
+
+@attrs.define
+class Reply:
+    id: RequestId | None
+    outcome: Json | McpError
+
+
+@attrs.define
+class Invalid:
+    """A message that cannot be served, and the error to answer it with."""
+
+    id: RequestId | None
+    error: McpError
+
+
+Message: TypeAlias = Call | Reply | Invalid
+Incoming: TypeAlias = Message | list[Message]
+#: What a transport delivers: a message's bytes, or the refusal of one that was too large to read.
+Frame: TypeAlias = bytes | Invalid | Reply
+
+
+def is_id(value: object) -> bool:
+    return type(value) is int or type(value) is str
+
+
+def parse(data: bytes, max_depth: int, max_batch: int) -> Incoming:
+    try:
+        value = codec.decode(data)
+    except McpError as error:
+        return Invalid(None, error)
+    if codec.too_deep(data, value, max_depth):
+        return _refuse(value, f"JSON is nested more than {max_depth} levels deep (max_depth)")
+    if type(value) is not list:
+        return _classify(value)
+    if not 0 < len(value) <= max_batch:
+        return _refuse(None, f"a batch holds 1 to {max_batch} messages (max_batch)")
+    return [_classify(item) for item in value]
+
+
+def oversize(limit: int, start: bytes = b"") -> Invalid | Reply:
+    """Refuse a message unread. If its id is at its start, whoever waits for it is told."""
+    head = _HEAD.match(start)
+    value = {"id": codec.decode(head[1]), head[2].decode(): None} if head else None
+    return _refuse(value, f"the message is larger than {limit} bytes (max_message_bytes)")
+
+
+def _classify(value: Any) -> Message:
+    if type(value) is not dict:
+        return _refuse(value, "a message must be a JSON object")
+    if value.get("jsonrpc") != "2.0":
+        return _refuse(value, '"jsonrpc" must be "2.0"')
+    method = value.get("method")
+    if type(method) is not str:
+        return _reply(value) if _is_reply(value) else _refuse(value, '"method" must be a string')
+    request_id = value.get("id")
+    if not is_id(request_id) and "id" in value:
+        return _refuse(value, '"id" must be a string or an integer')
+    params = value.get("params")
+    if params is None:
+        params = {}
+    elif type(params) is not dict or type(params.get("_meta", params)) is not dict:
+        problem = 'Invalid params: "params" and its "_meta" must be objects'
+        return Invalid(request_id, Malformed(INVALID_PARAMS, problem))
+    return Call(request_id, method, params)
+
+
+def _is_reply(value: Any) -> bool:
+    return type(value) is dict and "method" not in value and ("result" in value or "error" in value)
+
+
+def _id_of(value: Any) -> RequestId | None:
+    return value["id"] if type(value) is dict and is_id(value.get("id")) else None
+
+
+def _reply(value: Json) -> Message:
+    match value:
+        case {"error": {"code": int(code), "message": str(message)} as error}:
+            return Reply(_id_of(value), McpError(code, message, error.get("data")))
+        case {"result": dict(result)} if value.get("error") is None:
+            return Reply(_id_of(value), result)
+    return _refuse(value, 'it needs an object as "result", or an "error" with code and message')
+
+
+def _refuse(value: Any, problem: str) -> Invalid | Reply:
+    if _is_reply(value):  # Never answered; the request that waits for it fails instead.
+        return Reply(_id_of(value), McpError(INTERNAL_ERROR, f"Malformed reply: {problem}"))
+    return Invalid(_id_of(value), Malformed(INVALID_REQUEST, f"Invalid request: {problem}"))
+
+
+def request(request_id: RequestId, method: str, params: Json) -> bytes:
+    return codec.encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+
+
+def notification(method: str, params: Json | None = None) -> bytes:
+    message = {"jsonrpc": "2.0", "method": method}
+    return codec.encode({**message, "params": params} if params else message)
+
+
+def reply(request_id: RequestId | None, outcome: Json | McpError) -> bytes:
+    """Encode a reply. One that has no JSON form becomes an error that says why."""
+    try:
+        if isinstance(outcome, McpError):
+            return codec.encode({"jsonrpc": "2.0", "id": request_id, "error": outcome.to_wire()})
+        return codec.encode({"jsonrpc": "2.0", "id": request_id, "result": outcome})
+    except codec.EncodeError as error:
+        return reply(request_id, McpError(INTERNAL_ERROR, f"Cannot encode the result: {error}"))
