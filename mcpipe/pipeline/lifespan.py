@@ -1,0 +1,160 @@
+"""A server's set-up and tear-down, shared by everyone who uses the server.
+
+Users come and go in any order: two test clients, two parents of one child. No user's task outlives
+all the others, so the lifespan runs in a system task of its own. The first user starts it, and the
+last one stops it and waits for it.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import trio
+
+from mcpipe.pipeline.failures import FAILURES, is_interruption, logger
+
+
+class _Run:
+    def __init__(self) -> None:
+        self.token = trio.lowlevel.current_trio_token()
+        self.scope = trio.CancelScope()
+        self.settled = trio.Event()  # It has started, or failed to.
+        self.stop = trio.Event()
+        self.done = trio.Event()
+        self.error: BaseException | None = None
+        self.held: list[Lifespan] = []
+        self.leaving: list[_Run] = []
+
+
+class Lifespan:
+    """Use it with `async with`, any number of times at once. The value is what `enter` yields."""
+
+    def __init__(
+        self, name: str, enter: Callable[[], AbstractAsyncContextManager[Any]], timeout: float
+    ) -> None:
+        self.value: Any = None
+        self.running = False
+        self._name = name
+        self._enter = enter
+        self._timeout = timeout
+        self._users = 0
+        self._parts: list[Lifespan] = []
+        self._run: _Run | None = None
+
+    async def __aenter__(self) -> Any:
+        self.retain()
+        try:
+            await self.started()
+        except BaseException:
+            await self._leave()
+            raise
+        return self.value
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if error := await self._leave():
+            raise error
+
+    def retain(self) -> None:
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users and (run := self._run) and not run.stop.is_set():
+            self.running = False
+            run.scope.relative_deadline = self._timeout if run.settled.is_set() else 0
+            run.stop.set()
+
+    async def started(self) -> None:
+        """Wait until it runs, starting it if need be. The caller has retained it."""
+        if not self.running:
+            run = self._start()
+            await run.settled.wait()
+            if run.error:
+                raise run.error
+
+    def add(self, part: "Lifespan") -> None:
+        """Run `part` whenever this runs, inside it."""
+        self._parts.append(part)
+        self._parts_changed()
+
+    def remove(self, part: "Lifespan") -> None:
+        self._parts.remove(part)
+        self._parts_changed()
+
+    def contains(self, other: "Lifespan") -> bool:
+        return other is self or any(part.contains(other) for part in self._parts)
+
+    def _parts_changed(self) -> None:
+        if run := self._run:
+            with contextlib.suppress(trio.RunFinishedError):
+                run.token.run_sync_soon(self._follow_parts, run)  # The caller may be a thread.
+
+    def _follow_parts(self, run: _Run) -> None:
+        if run is not self._run or not self.running:
+            return
+        before, run.held = run.held, list(self._parts)
+        for part in run.held:
+            part.retain()
+            part._start()
+        for part in before:
+            part.release()
+        runs = run.leaving + [part._run for part in before if part._run and not part._users]
+        run.leaving = [other for other in runs if not other.done.is_set()]
+
+    def _start(self) -> _Run:
+        previous = self._run
+        if previous and not previous.stop.is_set():
+            return previous
+        run = self._run = _Run()
+        context = contextvars.copy_context()
+        trio.lowlevel.spawn_system_task(self._own, run, previous, name=self._name, context=context)
+        return run
+
+    async def _leave(self) -> BaseException | None:
+        self.release()
+        if self._users or not (run := self._run):
+            return None
+        with trio.CancelScope(shield=True):  # Bounded by the deadline that release() set.
+            await run.done.wait()
+        return run.error
+
+    async def _own(self, run: _Run, previous: _Run | None) -> None:
+        try:
+            with run.scope:
+                if previous:
+                    await previous.done.wait()
+                async with self._enter() as self.value:
+                    await self._hold_parts(run)
+            if run.scope.cancelled_caught and run.settled.is_set():
+                logger.error("The lifespan of %r did not end within drain_timeout", self._name)
+        except FAILURES as error:
+            if is_interruption(error):
+                raise
+            run.error = error
+            if run.settled.is_set() and self._users:  # Nobody is waiting to be told.
+                logger.error("The lifespan of %r failed", self._name, exc_info=error)
+        finally:
+            if self._run is run:
+                self._run, self.running, self.value = None, False, None
+            run.settled.set()
+            run.done.set()
+
+    async def _hold_parts(self, run: _Run) -> None:
+        try:
+            for part in list(self._parts):
+                await part.__aenter__()
+                run.held.append(part)
+            self.running = not run.stop.is_set()
+            run.settled.set()
+            self._follow_parts(run)
+            await run.stop.wait()
+        finally:
+            if self._run is run:
+                self.running = False
+            for part in reversed(run.held):
+                if error := await part._leave():
+                    logger.error("The lifespan of %r failed", part._name, exc_info=error)
+        for other in run.leaving:
+            await other.done.wait()

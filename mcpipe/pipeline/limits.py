@@ -1,0 +1,31 @@
+"""Every bound that a server enforces."""
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """Sizes in bytes, times in seconds. A refusal names the limit that caused it."""
+
+    max_message_bytes: int = 4 * 2**20
+    max_depth: int = 128
+    max_batch: int = 100
+    max_in_flight: int = 256
+    max_threads: int = 40
+    max_rounds: int = 16
+    max_sessions: int = 10_000
+    max_subscriptions: int = 1_000
+    listener_queue: int = 16
+    stream_events: int = 256
+    replay_bytes: int = 64 * 2**20
+    body_timeout: float = 30
+    request_timeout: float = 30 * 60
+    answer_timeout: float = 300
+    session_idle_timeout: float = 30 * 60
+    keep_alive: float = 15
+    drain_timeout: float = 30
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in attrs.asdict(self).items():
+            if not value > 0:
+                raise ValueError(f"Limits.{name} must be above zero, not {value!r}")

@@ -1,0 +1,115 @@
+"""A request on its way through the chain, and the chain itself."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+
+from mcpipe.pipeline.caller import HttpRequest, Identity
+from mcpipe.pipeline.peer import Peer
+from mcpipe.protocol.jsonrpc import Json, RequestId
+
+Result: TypeAlias = dict[str, Any]
+
+
+class Target(Protocol):
+    """The tool, resource or prompt that a request names."""
+
+    @property
+    def definition(self) -> Json:
+        """As it is listed."""
+
+    @property
+    def source(self) -> str | None:
+        """The mounts that it came through, joined by "/"; None for the server's own."""
+
+    def arguments(self, request: "Request") -> Json:
+        """Return a tool call's arguments as the tool will get them: converted and checked."""
+
+
+class Catalogue(Protocol):
+    """What the server whose chain is running has on offer."""
+
+    @property
+    def revision(self) -> int:
+        """Rises with every change that the server announces."""
+
+    def peek(self, request: "Request") -> Target | None:
+        """Return the request's target if it is known without waiting. Checks no scope."""
+
+    async def find(self, request: "Request") -> Target:
+        """Return the request's target, or raise what the call would: unknown, or forbidden."""
+
+
+@attrs.frozen(slots=False, eq=False)  # Without slots, both creating and copying one are faster.
+class Request:
+    """A request or, where `id` is None, a notification. Change one with `attrs.evolve`."""
+
+    method: str
+    params: Json = attrs.Factory(dict)
+    id: RequestId | None = None
+    identity: Identity | None = None
+    client_capabilities: Mapping[str, Any] = attrs.Factory(dict)
+    client_info: Mapping[str, Any] | None = None
+    session_id: str | None = attrs.field(default=None, repr=False)
+    http: HttpRequest | None = None
+    peer: Peer = attrs.field(factory=Peer, repr=False)
+    catalogue: Catalogue | None = attrs.field(default=None, repr=False)
+    #: Shared by every middleware, mount and handler that the request passes.
+    state: dict[Any, Any] = attrs.field(factory=dict, repr=False)
+
+    @property
+    def meta(self) -> Json:
+        """The request's `_meta`."""
+        return self.params.get("_meta") or {}
+
+    @property
+    def name(self) -> str | None:
+        """The name of the tool or prompt, or the URI, that the request is about."""
+        name = self.params.get("name") or self.params.get("uri")
+        return name if isinstance(name, str) else None
+
+    @property
+    def arguments(self) -> Json:
+        """The arguments of a tool call or a prompt, as they were sent."""
+        return self.params.get("arguments") or {}
+
+    @property
+    def is_notification(self) -> bool:
+        """Whether no reply is due."""
+        return self.id is None
+
+    @property
+    def call_id(self) -> str:
+        """Names the call: the same in every round of its questions."""
+        return self.peer.call_id
+
+    @property
+    def round(self) -> int:
+        """Which run of the call this is, from 1."""
+        return self.peer.round
+
+    def replace(self, **changes: Any) -> "Request":
+        """Do what `attrs.evolve` does, several times faster."""
+        copy = object.__new__(Request)
+        fields = copy.__dict__
+        fields.update(self.__dict__)
+        fields.update(changes)
+        if len(fields) != len(self.__dict__):
+            raise TypeError(f"Request has no field {fields.keys() - self.__dict__.keys()}")
+        return copy
+
+
+Handler: TypeAlias = Callable[[Request], Awaitable[Result]]
+Middleware: TypeAlias = Callable[[Request, Handler], Awaitable[Result]]
+
+
+def chain(middleware: Sequence[Middleware], handler: Handler) -> Handler:
+    """Wrap `handler` in `middleware`, the first outermost."""
+    for layer in reversed(middleware):
+        handler = _wrap(layer, handler)
+    return handler
+
+
+def _wrap(layer: Middleware, call_next: Handler) -> Handler:
+    return lambda request: layer(request, call_next)

@@ -1,0 +1,63 @@
+"""Small tools for running code under trio."""
+
+import contextlib
+import contextvars
+import inspect
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from typing import Any, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+@types.coroutine
+def eagerly(work: Coroutine[Any, Any, T], on_block: Callable[[], object]) -> Generator[Any, Any, T]:
+    """Await `work` in this task, and call `on_block` when it first has to wait.
+
+    Most calls finish without waiting, and starting a task costs more than such a call. So the
+    tasks that only a waiting call needs, such as another reader, are started by `on_block`. Like
+    a task, `work` gets its own copy of the context variables.
+    """
+    run = contextvars.copy_context().run
+    try:
+        trap = run(work.send, None)
+        on_block()
+        while True:
+            trap = run(work.send, (yield trap))  # Trio resumes a task by send(), never throw().
+    except StopIteration as stop:
+        value: T = stop.value
+        return value
+
+
+async def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a hook that may be sync or async. A sync one runs here, so it must not block."""
+    result = function(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+@contextlib.asynccontextmanager
+async def together(*, outlive: bool = True) -> AsyncIterator[trio.Nursery]:
+    """A nursery that raises a lone exception as it is, not in a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            if not outlive:
+                nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        lone = group.exceptions[0]
+    else:
+        return
+    context = lone.__context__
+    try:
+        raise lone
+    finally:
+        lone.__context__ = context
+
+
+def background() -> contextlib.AbstractAsyncContextManager[trio.Nursery]:
+    """Like `together`, but its tasks are cancelled when the block ends."""
+    return together(outlive=False)

@@ -1,0 +1,1 @@
+"""From a request to what serves it: the method table, the catalogue, mounts."""

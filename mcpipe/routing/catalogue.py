@@ -1,0 +1,162 @@
+"""What a server offers, by kind and name: its own entries and those of everything it mounts."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import attrs
+
+from mcpipe.pipeline.request import Request, Result
+from mcpipe.protocol.headers import Mirror
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.routing.access import Guard
+from mcpipe.routing.methods import Kind, Method, Route
+
+
+class Checker(Protocol):
+    """A tool's input schema, compiled."""
+
+    @property
+    def mirrors(self) -> tuple[Mirror, ...]: ...
+
+    def check(self, request: Request) -> Json: ...
+
+
+@attrs.frozen(eq=False)
+class Entry:
+    """A tool, resource, template, prompt or method, under the name it has on this server."""
+
+    kind: Kind
+    name: str
+    definition: Json
+    item: Any = None  # What serves it, if this server does.
+    via: Source | None = None  # What serves it otherwise,
+    inner: str = ""  # and the name that it has there.
+    guard: Guard | None = None
+    source: str | None = None
+    checker: Checker | None = None
+
+    def arguments(self, request: Request) -> Json:
+        return request.arguments if self.checker is None else self.checker.check(request)
+
+
+@attrs.frozen
+class Change:
+    """A notification for every listener that `guard` admits."""
+
+    method: str
+    params: Json = attrs.Factory(dict)
+    guard: Guard | None = None
+
+
+class Source:
+    """Where a server gets entries other than by registration: a mount, a provider, a backend.
+
+    A source may put entries in the catalogue ahead of time, and is asked about other names.
+    """
+
+    #: If set, the source is asked only about names and URIs under this prefix.
+    prefix: str | None = None
+    #: Whether its entries live in another process.
+    remote = False
+
+    async def resolve(self, kind: Kind, name: str, request: Request) -> Entry | None:
+        """Look up a name that the catalogue lacks."""
+        raise NotImplementedError
+
+    async def listing(self, method: Method, request: Request) -> Result:
+        """Return this source's share of a listing: what the caller may use."""
+        raise NotImplementedError
+
+    async def forward(self, method: Method, route: Route, entry: Entry, request: Request) -> Result:
+        """Serve a request for an entry whose `via` is this source."""
+        raise NotImplementedError
+
+    async def capabilities(self, request: Request) -> Json:
+        """Return what the source adds to the server's capabilities."""
+        return {}
+
+
+class Watcher:
+    def replaced(self, old: Entry | None, new: Entry | None) -> None:
+        """The holder of a name changed."""
+
+    def announced(self, change: Change) -> None:
+        """The server has news for its listeners."""
+
+    def extended(self, method: Method) -> None:
+        """The method table gained a row."""
+
+
+class Catalogue:
+    """One holder per name. Entries that lost a collision wait, and take over if the holder goes."""
+
+    def __init__(self) -> None:
+        self.revision = 0
+        self.watchers: list[Watcher] = []
+        self._held: defaultdict[Kind, dict[str, Entry]] = defaultdict(dict)
+        self._waiting: dict[tuple[Kind, str], list[Entry]] = {}
+
+    def get(self, kind: Kind, name: str) -> Entry | None:
+        return self._held[kind].get(name)
+
+    def entries(self, kind: Kind | None = None) -> list[Entry]:
+        # Lists, not views: a handler's thread may register something meanwhile.
+        if kind is not None:
+            return list(self._held[kind].values())
+        return [entry for each in list(self._held) for entry in self.entries(each)]
+
+    def put(self, entry: Entry, *, displace: bool = False) -> None:
+        """Add an entry. It replaces one from the same origin, and else waits or displaces."""
+        holder = self.get(entry.kind, entry.name)
+        self._stop_waiting(entry.kind, entry.name, lambda other: _same_origin(other, entry))
+        if holder is not None and not _same_origin(holder, entry):
+            waiting = self._waiting.setdefault((entry.kind, entry.name), [])
+            if not displace:
+                waiting.append(entry)
+                return
+            waiting.insert(0, holder)
+        self._held[entry.kind][entry.name] = entry
+        self._replaced(holder, entry)
+
+    def drop(self, entry: Entry) -> None:
+        """Remove the entry of this name and origin, whether it holds the name or waits."""
+        self._stop_waiting(entry.kind, entry.name, lambda other: _same_origin(other, entry))
+        holder = self.get(entry.kind, entry.name)
+        if holder is None or not _same_origin(holder, entry):
+            return
+        heir = next(iter(self._waiting.get((entry.kind, entry.name), ())), None)
+        if heir is None:
+            del self._held[entry.kind][entry.name]
+        else:
+            self._stop_waiting(entry.kind, entry.name, lambda other: other is heir)
+            self._held[entry.kind][entry.name] = heir
+        self._replaced(holder, heir)
+
+    def claims(self) -> Iterable[Entry]:
+        """Every entry, the waiting ones first."""
+        return [entry for queue in self._waiting.values() for entry in queue] + self.entries()
+
+    def claims_on(self, kind: Kind, name: str) -> list[Entry]:
+        holder = self.get(kind, name)
+        return [holder, *self._waiting.get((kind, name), ())] if holder else []
+
+    def announce(self, change: Change) -> None:
+        self.revision += 1
+        for watcher in list(self.watchers):
+            watcher.announced(change)
+
+    def _stop_waiting(self, kind: Kind, name: str, leaves: Callable[[Entry], bool]) -> None:
+        if staying := [other for other in self._waiting.pop((kind, name), ()) if not leaves(other)]:
+            self._waiting[kind, name] = staying
+
+    def _replaced(self, old: Entry | None, new: Entry | None) -> None:
+        self.revision += 1
+        for watcher in list(self.watchers):
+            watcher.replaced(old, new)
+
+
+def _same_origin(one: Entry, other: Entry) -> bool:
+    return one.via is other.via and one.inner == other.inner
