@@ -1,0 +1,1 @@
+"""From users' functions to tools, resources and prompts."""

@@ -1,0 +1,56 @@
+"""Suggestions for a prompt's arguments and a template's variables."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import INVALID_PARAMS, McpError
+from mcpipe.protocol.types import Completion
+from mcpipe.registry.context import Context
+from mcpipe.registry.function import Function, Parameters
+
+# By argument: fixed choices, or a function of the text so far and, optionally, the other arguments.
+Completers: TypeAlias = Mapping[str, Callable[..., Any] | Iterable[str]]
+
+_MAX_VALUES = 100  # Set by the protocol.
+
+
+class Completer:
+    def __init__(self, parameters: Parameters, given: Completers) -> None:
+        properties = parameters.schema.schema["properties"]
+        self._choices: dict[str, list[str]] = {
+            name: codec.texts(field["enum"])
+            for name, field in properties.items()
+            if "enum" in field
+        }
+        self._functions: dict[str, Function] = {}
+        for name, source in given.items():
+            if name not in properties:
+                raise ValueError(f"complete= names {name!r}, which is not a parameter")
+            if callable(source):
+                self._functions[name] = Function(source)
+            else:
+                self._choices[name] = codec.texts(source)
+
+    async def __call__(self, ctx: Context) -> Result:
+        match ctx.request.params:
+            case {"argument": {"name": str(name), "value": str(typed)}}:
+                pass
+            case _:
+                raise McpError(INVALID_PARAMS, '"argument" needs a name and a value, both strings')
+        if function := self._functions.get(name):
+            context = ctx.request.params.get("context")
+            others = context.get("arguments") if isinstance(context, dict) else None
+            given = (typed, others if isinstance(others, dict) else {})
+            names = (member.name for member in function.members)
+            found = await function(ctx, dict(zip(names, given, strict=False)))
+        else:
+            start = typed.casefold()
+            found = [c for c in self._choices.get(name, ()) if c.casefold().startswith(start)]
+        if not isinstance(found, Completion):
+            found = codec.texts(found or ())
+            found = Completion(found, total=len(found))
+        values = found.values[:_MAX_VALUES]
+        more = found.has_more or len(found.values) > _MAX_VALUES
+        return {"completion": found.to_wire() | {"values": values, "hasMore": more}}

@@ -1,0 +1,55 @@
+"""A user's own methods: a row in the method table, and the function that serves it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypedDict, Unpack
+
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol import codec
+from mcpipe.registry.context import Context
+from mcpipe.registry.function import Function
+from mcpipe.registry.item import Item
+from mcpipe.routing import methods
+from mcpipe.routing.methods import Kind, Method, Route
+
+_ROUTES = {
+    "tool": Route(methods.TOOLS, "name"),
+    "prompt": Route(methods.PROMPTS, "name"),
+    "resource": Route(methods.RESOURCES, "uri"),
+}
+
+
+class MethodOptions(TypedDict, total=False):
+    routed_by: Literal["tool", "prompt", "resource"]
+    lists: str
+    names: Iterable[str]
+    uris: Iterable[str]
+    scopes: Iterable[str]
+
+
+class CustomMethod(Item):
+    kind = methods.METHODS
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], **options: Unpack[MethodOptions]
+    ) -> None:
+        self._function = Function(function)
+        self._parameter = self._function.only_parameter("the Request")
+        self._describe(options, MethodOptions, name, None)
+        if len(options.keys() & {"routed_by", "lists", "scopes"}) > 1:
+            raise ValueError(f"The method {name!r} takes only one of routed_by, lists and scopes")
+        if options.get("routed_by", "tool") not in _ROUTES:
+            raise ValueError(f"routed_by must be one of {', '.join(_ROUTES)}")
+        renames = methods.uris(*options.get("uris", ()))
+        self.row = Method(
+            name=name,
+            lists=Kind(options["lists"], "item", None, "fixed") if "lists" in options else None,
+            routes=(_ROUTES[options["routed_by"]],) if "routed_by" in options else (),
+            renames=methods.fields(methods.TOOLS, options.get("names", ()), renames),
+        )
+
+    async def serve(self, ctx: Context) -> Result:
+        value = await self._function(ctx, {self._parameter: ctx.request} if self._parameter else {})
+        result = {} if value is None else codec.plain(value)
+        if not isinstance(result, dict):
+            raise TypeError(f"The method {self.name!r} must return an object, not {type(value)}")
+        return result

@@ -1,0 +1,60 @@
+"""What tools, resources and prompts have in common."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from mcpipe.pipeline.caller import scope_set
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol import codec
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.model import present
+from mcpipe.protocol.types import Icon
+from mcpipe.registry.context import Context
+from mcpipe.routing.access import Policy
+from mcpipe.routing.catalogue import Checker, Entry
+from mcpipe.routing.methods import Kind
+
+
+class ItemOptions(TypedDict, total=False):
+    name: str | None
+    title: str | None
+    description: str | None
+    icons: Sequence[Icon | Json] | None
+    meta: Mapping[str, Any] | None
+    scopes: Iterable[str]
+
+
+class Item:
+    kind: Kind
+    checker: Checker | None = None
+
+    def _describe(
+        self, options: Mapping[str, Any], known: Any, name: str, doc: str | None, **fields: Any
+    ) -> None:
+        """Build the definition from `options`, which are of the TypedDict `known`."""
+        if unknown := options.keys() - known.__annotations__.keys():
+            raise TypeError(f"A {self.kind.noun} has no option {min(unknown)!r}")
+        self.name: str = options.get("name") or name
+        if not isinstance(self.name, str) or self.name in ("", "<lambda>"):
+            raise ValueError(f"This {self.kind.noun} needs a name: give one with name=")
+        self.scopes = scope_set(options.get("scopes", ()))
+        definition = present(
+            name=self.name,
+            title=options.get("title"),
+            description=options.get("description") or doc,
+            **fields,
+            icons=options.get("icons"),
+            _meta=options.get("meta"),
+        )
+        self.definition: Json = codec.plain(definition)
+
+    def entry(self, policy: Policy) -> Entry:
+        key = self.definition[self.kind.key] if self.kind.key else self.name
+        guard = policy.guard(self.scopes)
+        return Entry(self.kind, key, self.definition, self, guard=guard, checker=self.checker)
+
+    async def serve(self, ctx: Context) -> Result:
+        raise NotImplementedError
+
+    async def complete(self, ctx: Context) -> Result:
+        raise NotImplementedError

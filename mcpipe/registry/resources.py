@@ -1,0 +1,123 @@
+"""Resources: fixed contents, or a function that is run on every read."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
+
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol import codec
+from mcpipe.protocol.content import ResourceContents
+from mcpipe.protocol.errors import ResourceNotFound
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.model import present, to_wire
+from mcpipe.registry.completion import Completer, Completers
+from mcpipe.registry.context import Context
+from mcpipe.registry.function import Function, Parameters
+from mcpipe.registry.item import Item, ItemOptions
+from mcpipe.registry.templates import UriTemplate
+from mcpipe.routing import names
+from mcpipe.routing.methods import RESOURCES, TEMPLATES
+
+
+class ResourceOptions(ItemOptions, total=False):
+    mime_type: str | None
+    annotations: Mapping[str, Any] | None
+    size: int | None
+    cache_ttl: float | None
+    complete: Completers
+
+
+class Resource(Item):
+    """Text, bytes or a function, at a URI or a URI template.
+
+    The function may take the template's variables, the `Context`, and the URI as `uri`.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        content: str | bytes | Callable[..., Any],
+        **options: Unpack[ResourceOptions],
+    ) -> None:
+        if not isinstance(uri, str) or not names.has_scheme(uri):
+            raise ValueError(f"A resource needs a URI with a scheme, like 'notes://a', not {uri!r}")
+        self._template = UriTemplate(uri) if "{" in uri or "}" in uri else None
+        self.kind = TEMPLATES if self._template else RESOURCES
+        self._mime_type = options.get("mime_type")
+        self._ttl = options.get("cache_ttl")
+        self._function: Function | None = None
+        name, doc, size = uri, None, options.get("size")
+        if isinstance(content, str | bytes):
+            if self._template:
+                raise TypeError(f"The template {uri!r} needs a function, not fixed contents")
+            self._fixed = self._contents(uri, content)
+            self._mime_type = self._fixed[0]["mimeType"]
+            size = len(content.encode() if isinstance(content, str) else content)
+        else:
+            self._bind(function := Function(content), options.get("complete", {}))
+            name, doc = uri if function.name == "<lambda>" else function.name, function.description
+        self._describe(
+            options,
+            ResourceOptions,
+            name,
+            doc,
+            **{str(self.kind.key): uri},
+            mimeType=self._mime_type,
+            size=size,
+            annotations=options.get("annotations"),
+        )
+
+    def _bind(self, function: Function, completers: Completers) -> None:
+        path, query = (self._template.path, self._template.query) if self._template else ([], [])
+        members = {member.name: member for member in function.members}
+        for variable in path + query:
+            if variable not in members:
+                raise TypeError(f"{function.name} has no parameter for the variable {variable!r}")
+        others = members.keys() - {*path, *query}
+        self._wants_uri = "uri" in others
+        for member in function.members:
+            if member.required and member.name in query:
+                raise TypeError(f"{function.name}: query parameter {member.name!r} needs a default")
+            if member.required and member.name in others - {"uri"}:
+                raise TypeError(f"{function.name}: parameter {member.name!r} is not in the URI")
+        self._function = function
+        self._parameters = Parameters(function, omit=others)
+        self._completer = Completer(self._parameters, completers)
+
+    def matches(self, uri: str) -> bool:
+        return self._template is not None and self._template.match(uri) is not None
+
+    async def serve(self, ctx: Context) -> Result:
+        ttl = int(1000 * (ctx.server.catalogue.cache_ttl if self._ttl is None else self._ttl))
+        if self._function is None:
+            scope = "private" if self.scopes else "public"
+            return {"contents": [dict(self._fixed[0])], "ttlMs": ttl, "cacheScope": scope}
+        uri = ctx.request.params["uri"]
+        values = self._parameters.from_text(self._template.match(uri)) if self._template else {}
+        value = await self._function(ctx, {**values, "uri": uri} if self._wants_uri else values)
+        if value is None:
+            raise ResourceNotFound(uri)
+        # Any function can ask who is calling, through Context.current().
+        return {"contents": self._contents(uri, value), "ttlMs": ttl, "cacheScope": "private"}
+
+    def _contents(self, uri: str, value: Any) -> list[Json]:
+        if isinstance(value, list | tuple) and value and all(map(_is_contents, value)):
+            return list(to_wire(value))
+        if isinstance(value, ResourceContents):
+            return [value.to_wire()]
+        if isinstance(value, bytes | bytearray):
+            default, body = "application/octet-stream", present(blob=bytes(value))
+        elif isinstance(value, str):
+            default, body = "text/plain", {"text": value}
+        else:
+            default, body = "application/json", {"text": codec.encode(value).decode()}
+        return [{"uri": uri, "mimeType": self._mime_type or default, **body}]
+
+    async def complete(self, ctx: Context) -> Result:
+        return await self._completer(ctx)
+
+
+def _is_contents(value: Any) -> bool:
+    if isinstance(value, dict):
+        known = value.keys() <= {"uri", "text", "blob", "mimeType", "_meta"}
+        return known and "uri" in value and ("text" in value or "blob" in value)
+    return isinstance(value, ResourceContents)

@@ -1,0 +1,248 @@
+"""JSON Schema from type hints, in the plain form that real hosts accept.
+
+Classes are inlined, and `$ref` appears only where a type contains itself. Every array has `items`.
+An optional input is advertised as its plain type, and null is dealt with before validation.
+"""
+
+import collections.abc
+import contextlib
+import datetime
+import decimal
+import enum
+import pathlib
+import types
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from mcpipe.protocol import codec
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.registry import hints
+from mcpipe.registry.hints import NO_DEFAULT, Member
+
+_DECIMAL = {"type": "string", "pattern": r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"}
+_SIMPLE: dict[Any, Json] = {
+    Any: {},
+    object: {},
+    types.NoneType: {"type": "null"},
+    bool: {"type": "boolean"},
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    str: {"type": "string"},
+    bytes: {"type": "string", "contentEncoding": "base64"},
+    decimal.Decimal: {"anyOf": [{"type": "number"}, _DECIMAL]},
+    uuid.UUID: {"type": "string", "format": "uuid"},
+    datetime.datetime: {"type": "string", "format": "date-time"},
+    datetime.date: {"type": "string", "format": "date"},
+    datetime.time: {"type": "string", "format": "time"},
+    datetime.timedelta: {"type": "string", "format": "duration"},
+}
+_LISTS = (list, collections.deque, collections.abc.Sequence, collections.abc.MutableSequence)
+_SETS = (set, frozenset, collections.abc.Set, collections.abc.MutableSet)
+_MAPS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
+
+# The attributes of mcpipe.Field, which annotated-types, pydantic and msgspec spell the same way.
+_NOTES = {
+    "description": "description",
+    "title": "title",
+    "examples": "examples",
+    "header": "x-mcp-header",
+}
+_BOUNDS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+    "multiple_of": "multipleOf",
+    "pattern": "pattern",
+    "format": "format",
+}
+_COUNTED = {"array": "Items", "object": "Properties"}
+
+
+def for_members(members: Iterable[Member], *, closed: bool = True) -> Json:
+    """The input schema of a function. Raises TypeError, naming the member that has none."""
+    builder = _Builder(output=False)
+    return builder.finish(builder.record(members, "parameter", closed=closed))
+
+
+def for_hint(hint: Any, *, output: bool = False) -> Json:
+    builder = _Builder(output=output)
+    return builder.finish(builder.build(hint))
+
+
+def json_type(value: Any) -> str:
+    names = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+    return "null" if value is None else names.get(type(value), "object")
+
+
+class _Builder:
+    def __init__(self, *, output: bool) -> None:
+        self._output = output
+        self._open: list[Any] = []  # The named types that we are inside of.
+        self._cyclic: dict[Any, str] = {}
+        self._definitions: Json = {}
+
+    def finish(self, schema: Json) -> Json:
+        return {**schema, "$defs": self._definitions} if self._definitions else schema
+
+    def build(self, hint: Any) -> Json:
+        hint, extras = hints.unwrap(hint)
+        schema = self._bare(hint)
+        for extra in _flattened(extras):
+            schema = _annotated(schema, extra)
+        return schema
+
+    def _bare(self, hint: Any) -> Json:
+        origin, args = get_origin(hint) or hint, get_args(hint)
+        if isinstance(hint, type) and hint in _SIMPLE:
+            return dict(_SIMPLE[hint])
+        if isinstance(hint, TypeVar):
+            return {}
+        if hints.is_union(hint):
+            return {"anyOf": [self.build(arg) for arg in args]}
+        if origin is Literal:
+            return _choices(args)
+        if origin is tuple and args and args[-1] is not ...:
+            return self._tuple(args)
+        if origin in _LISTS or origin in _SETS or origin is tuple:
+            array = {"type": "array", "items": self.build(args[0]) if args else {}}
+            return {**array, "uniqueItems": True} if origin in _SETS else array
+        if origin in _MAPS:
+            return self._mapping(*args or (str, Any))
+        if hints.is_alias(hint):
+            return self._named(hint, hint.__name__, lambda: self.build(hint.__value__))
+        if hints.is_pydantic(hint):
+            return self._pydantic(hint)
+        if hints.is_record(hint):
+            return self._named(hint, origin.__name__, lambda: self._class(hint))
+        if isinstance(hint, type) and issubclass(hint, enum.Enum):
+            return _choices(list(hint))
+        if isinstance(hint, type) and issubclass(hint, pathlib.PurePath):
+            return {"type": "string"}
+        raise TypeError(f"{getattr(hint, '__qualname__', hint)} has no JSON form")
+
+    def _tuple(self, args: tuple[Any, ...]) -> Json:
+        parts = [self.build(arg) for arg in args]
+        array = {"type": "array", "minItems": len(parts), "maxItems": len(parts)}
+        distinct = [part for index, part in enumerate(parts) if part not in parts[:index]]
+        if len(distinct) == 1:
+            return {**array, "items": parts[0]}
+        return {**array, "prefixItems": parts, "items": {"anyOf": distinct}}
+
+    def _mapping(self, key: Any, value: Any) -> Json:
+        schema: Json = {"type": "object"}
+        if values := self.build(value):
+            schema["additionalProperties"] = values
+        keys = self.build(key)
+        if keys == {"type": "integer"}:
+            schema["propertyNames"] = {"pattern": "^(0|-?[1-9][0-9]{0,99})$"}
+        elif keys and keys.get("type") != "string":
+            raise TypeError(f"the keys of a JSON object are strings, so they cannot be {key}")
+        elif len(keys) > 1:
+            schema["propertyNames"] = keys
+        return schema
+
+    def _named(self, identity: Any, name: str, build: collections.abc.Callable[[], Json]) -> Json:
+        if identity in self._open:
+            if identity not in self._cyclic:
+                clash = name in self._cyclic.values()
+                self._cyclic[identity] = f"{name}{len(self._cyclic)}" if clash else name
+            return {"$ref": f"#/$defs/{self._cyclic[identity]}"}
+        if self._cyclic.get(identity) in self._definitions:
+            return dict(self._definitions[self._cyclic[identity]])
+        self._open.append(identity)
+        schema = build()
+        self._open.pop()
+        if identity in self._cyclic:
+            self._definitions[self._cyclic[identity]] = dict(schema)
+        return schema
+
+    def _class(self, record: Any) -> Json:
+        try:
+            members = hints.members(record)
+        except NameError as error:
+            raise TypeError(f"a type hint of {record.__name__} is not in scope: {error}") from None
+        if self._output:  # msgspec leaves private attributes out.
+            return self.record([m for m in members if m.name[0] != "_"], "field", closed=False)
+        return self.record([member for member in members if member.settable], "field", closed=True)
+
+    def record(self, members: Iterable[Member], noun: str, *, closed: bool) -> Json:
+        properties, required = {}, []
+        for member in members:
+            # Below the top level, null and "left out" can differ unless the default is None.
+            plain = member.default is None or (noun == "parameter" and not member.required)
+            hint = hints.without_none(member.hint) if plain and not self._output else member.hint
+            try:
+                properties[member.name] = _described(self.build(hint), member)
+            except TypeError as error:
+                raise TypeError(f"{noun} {member.name!r}: {error}") from None
+            if member.required:
+                required.append(member.name)
+        schema: Json = {"type": "object", "properties": properties}
+        if required:
+            schema["required"] = required
+        return {**schema, "additionalProperties": False} if closed else schema
+
+    def _pydantic(self, model: Any) -> Json:
+        schema = model.model_json_schema(mode="serialization" if self._output else "validation")
+        definitions = schema.pop("$defs", {})
+
+        def inline(node: Any) -> Any:
+            if isinstance(node, list):
+                return [inline(item) for item in node]
+            if not isinstance(node, dict):
+                return node
+            node = {key: inline(value) for key, value in node.items() if key != "discriminator"}
+            if node.get("type") == "array":
+                node.setdefault("items", {})
+            if not isinstance(node.get("$ref"), str):
+                return node
+            name = node.pop("$ref").removeprefix("#/$defs/")
+            return self._named((model, name), name, lambda: inline(definitions[name])) | node
+
+        inlined: Json = inline(schema)
+        return inlined
+
+
+def _choices(values: Iterable[Any]) -> Json:
+    choices = codec.plain(list(values))
+    kinds = {json_type(choice) for choice in choices}
+    return {"type": kinds.pop(), "enum": choices} if len(kinds) == 1 else {"enum": choices}
+
+
+def _described(schema: Json, member: Member) -> Json:
+    if member.description:
+        schema.setdefault("description", member.description)
+    if member.default is not NO_DEFAULT and member.default is not None:
+        with contextlib.suppress(codec.EncodeError):  # A sentinel works, but cannot be shown.
+            schema["default"] = codec.plain(member.default)
+    return schema
+
+
+def _flattened(extras: Iterable[Any]) -> Iterator[Any]:
+    for extra in extras:
+        yield extra
+        if isinstance(nested := getattr(extra, "metadata", None), list):  # pydantic's bounds
+            yield from nested
+
+
+def _annotated(schema: Json, extra: Any) -> Json:
+    if isinstance(extra, str):
+        return {**schema, "description": extra}
+    notes = {key: v for name, key in _NOTES.items() if (v := getattr(extra, name, None))}
+    return {**_bounded(schema, extra), **codec.plain(notes)}
+
+
+def _bounded(schema: Json, extra: Any) -> Json:
+    if "anyOf" in schema:
+        return {**schema, "anyOf": [_bounded(branch, extra) for branch in schema["anyOf"]]}
+    counted = _COUNTED.get(schema.get("type", ""), "Length")
+    keys = {**_BOUNDS, "min_length": f"min{counted}", "max_length": f"max{counted}"}
+    bounds = {key: v for name, key in keys.items() if (v := getattr(extra, name, None)) is not None}
+    for key, value in bounds.items():
+        if not isinstance(value, str if key in ("pattern", "format") else int | float):
+            raise TypeError(f"JSON Schema cannot state the bound {key}={value!r}")
+    if schema.get("pattern") == _DECIMAL["pattern"] and bounds:
+        return {"type": "number", **bounds}  # Text would slip past a numeric bound.
+    return schema if schema.get("type") == "null" else {**schema, **bounds}
