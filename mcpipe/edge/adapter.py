@@ -1,0 +1,193 @@
+"""One request at the edge: what the two eras do alike. It is also the request's peer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import trio
+
+from mcpipe.edge import pages
+from mcpipe.edge.channel import Channel
+from mcpipe.edge.hub import Hub, Listener
+from mcpipe.edge.settings import Settings
+from mcpipe.pipeline.peer import QUESTIONS, Peer
+from mcpipe.pipeline.request import Request, Result
+from mcpipe.protocol import codec, jsonrpc
+from mcpipe.protocol.errors import INVALID_PARAMS, McpError, MissingCapability, ToolError
+from mcpipe.protocol.jsonrpc import Call, Json
+from mcpipe.protocol.types import LOG_LEVELS
+from mcpipe.routing.router import Service
+
+
+class CallEnded(BaseException):
+    """Unwinds a handler's thread that waits for an answer when its call is paused or cancelled."""
+
+
+class Adapter(Peer):
+    capabilities: Mapping[str, Any] = {}
+    ended = False
+    _releases: list[Callable[[], None]] | None = None
+    _threads: tuple[trio.CancelScope, ...] = ()
+    _steps: Json | None = None
+    _step_locks: dict[str, trio.Lock] | None = None
+
+    def __init__(
+        self, service: Service, settings: Settings, hub: Hub, call: Call, channel: Channel
+    ) -> None:
+        self.service = service
+        self.settings = settings
+        self.hub = hub
+        self.call = call
+        self.channel = channel
+        self.connection = channel.connection
+        self.scope = trio.CancelScope(
+            deadline=trio.current_time() + settings.limits.request_timeout
+        )
+        self._task = trio.lowlevel.current_task()
+
+    async def serve(self) -> Result:
+        """Translate the call, pass it through the chain, and return the interior's result."""
+        raise NotImplementedError
+
+    def finish(self, outcome: Result | McpError) -> Result | McpError:
+        """Translate what the interior gave into what the client's revision can carry."""
+        raise NotImplementedError
+
+    def pause(self) -> Result:
+        """Return the result that asks the open questions."""
+        raise NotImplementedError
+
+    async def _ask(self, method: str, params: Json, key: str | None) -> Json:
+        raise NotImplementedError
+
+    def end(self) -> None:
+        self.ended = True
+        for scope in self._threads:
+            scope.cancel()
+
+    def _request(self, params: Json, client_info: Any, session_id: str | None) -> Request:
+        channel, call = self.channel, self.call
+        return Request(
+            *(call.method, params, call.id, channel.identity, self.capabilities, client_info),
+            *(session_id, channel.http, self, self.service.catalogue, {}),
+        )
+
+    async def _through_chain(self, request: Request) -> Result:
+        row = self.service.catalogue.methods.get(request.method)
+        if row is None or row.lists is None:
+            result = await self.service(request)
+        else:
+            params = dict(request.params)
+            offset = pages.offset_of(params.pop("cursor", None))
+            whole = await self.service(request.replace(params=params))
+            result = pages.page(whole, row.lists.field, offset, self.settings.page_size)
+        if type(result) is not dict and request.id is not None:
+            raise TypeError(f"A middleware returned {type(result).__name__}, not a result dict")
+        return result
+
+    async def _subscribe(self, request: Request, listener: Listener | None) -> Result:
+        releases = self._releases = []
+        try:
+            result = await self._through_chain(request)
+            if listener is not None:
+                held, releases = releases, []
+                listener.subscribe(string_param(request.params, "uri"), held)
+            return result
+        finally:
+            self._releases = None
+            for release in releases:
+                release()
+
+    def on_unsubscribe(self, release: Callable[[], None]) -> None:
+        if self._releases is None:
+            release()
+        else:
+            self._releases.append(release)
+
+    async def notify(self, method: str, params: Json) -> None:
+        await trio.lowlevel.checkpoint()
+        if not self.ended and (method != "notifications/message" or self._wants(params)):
+            self.channel.post(jsonrpc.notification(method, params))
+            await self.channel.flush()
+
+    def _wants(self, message: Json) -> bool:
+        wanted = LOG_LEVELS[LOG_LEVELS.index(self.log_level) :] if self.log_level else ()
+        return message.get("level") in wanted
+
+    def close_stream(self) -> None:
+        self.channel.close_stream()
+
+    def close(self) -> None:
+        self.channel.close()
+
+    async def ask(self, method: str, params: Json, key: str | None = None) -> Json:
+        row = self.service.catalogue.methods.get(self.call.method)
+        if row is None or not row.asks:
+            raise ToolError("Only a tool, a prompt or a resource can ask the client a question")
+        if missing := _missing(self.capabilities, method, params):
+            raise MissingCapability(missing)
+        if self._is_own_task():
+            if self._is_shielded():
+                raise ToolError(
+                    "A question cannot be asked inside a shielded cancel scope, "
+                    "because the call could not be paused there"
+                )
+            return await self._ask(method, params, key)
+        if not self.ended:  # A thread's request runs in a task that our cancel scope cannot reach.
+            with trio.CancelScope() as scope:
+                self._threads += (scope,)
+                return await self._ask(method, params, key)
+        raise CallEnded
+
+    def _is_own_task(self) -> bool:
+        task = trio.lowlevel.current_task()
+        while task is not self._task and task.parent_nursery is not None:
+            task = task.parent_nursery.parent_task
+        return task is self._task and not self.ended
+
+    def _is_shielded(self) -> bool:
+        """Move our deadline ahead of every other one for a moment, and see whether that shows."""
+        effective, own = trio.current_effective_deadline(), self.scope.deadline
+        if effective == -math.inf or self.scope.cancel_called:
+            return effective != -math.inf
+        self.scope.deadline = probe = math.nextafter(min(effective, own), -math.inf)
+        shielded = trio.current_effective_deadline() > probe
+        self.scope.deadline = own
+        return shielded
+
+    async def once(self, key: str, step: Callable[[], Awaitable[Any]]) -> Any:
+        if self._steps is None:
+            self._steps = {}
+        if key not in self._steps:
+            if self.ended:
+                raise CallEnded
+            self._step_locks = self._step_locks or {}
+            async with self._step_locks.setdefault(key, trio.Lock()):
+                if key not in self._steps:
+                    await self._run_step(self._steps, key, step)
+        return codec.plain(self._steps[key])
+
+    async def _run_step(self, done: Json, key: str, step: Callable[[], Awaitable[Any]]) -> None:
+        done[key] = codec.plain(await step())
+
+
+def string_param(params: Json, name: str) -> str:
+    if not isinstance(value := params.get(name), str):
+        raise McpError(INVALID_PARAMS, f"The parameter {name!r} must be a string")
+    return value
+
+
+def _missing(capabilities: Mapping[str, Any], method: str, params: Json) -> Json | None:
+    """Return the capability that a question needs and the client has not declared."""
+    name = QUESTIONS.get(method, method)
+    declared = capabilities[name] if isinstance(capabilities.get(name), dict) else None
+    feature = None
+    if name == "elicitation" and (params.get("mode") == "url" or "url" in (declared or ())):
+        feature = params.get("mode", "form")  # A client that names no mode does forms.
+    elif name == "sampling" and ("tools" in params or "toolChoice" in params):
+        feature = "tools"
+    if declared is not None and (feature is None or feature in declared):
+        return None
+    return {name: {feature: {}} if feature else {}}

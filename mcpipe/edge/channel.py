@@ -1,0 +1,65 @@
+"""What a transport hands to the edge along with a message."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import trio
+
+from mcpipe.edge.exchange import Exchange
+from mcpipe.edge.hub import Listener
+from mcpipe.pipeline.caller import HttpRequest, Identity
+
+
+@attrs.define(eq=False)
+class Session:
+    """What a legacy client negotiated, and has asked for since. A stateless one has no id."""
+
+    version: str
+    capabilities: Mapping[str, Any] = attrs.Factory(dict)
+    client_info: Mapping[str, Any] | None = None
+    id: str | None = None
+    log_level: str | None = None
+    state: dict[str, Any] = attrs.Factory(dict)
+    listener: Listener | None = None
+
+
+class Channel:
+    """Who sent a message, and the way back to them. A transport subclasses it."""
+
+    exchange: Exchange
+    identity: Identity | None = None
+    http: HttpRequest | None = None
+    session: Session | None = None
+    #: Names a two-way connection.
+    connection: str | None = None
+    #: Whether HTTP headers mirror each message's body.
+    mirrored = False
+    #: Whether `initialize` opens a session.
+    stateful = True
+    #: Whether messages other than the reply can reach the client.
+    two_way = True
+    #: While `initialize` is being served: set when it is done.
+    opening: trio.Event | None = None
+
+    def post(self, data: bytes) -> None:
+        """Queue a message for the client. Never waits."""
+        raise NotImplementedError
+
+    async def flush(self) -> None:
+        """Wait until the queue has room again."""
+        raise NotImplementedError
+
+    async def open(self, session: Session) -> None:
+        """Take on a session whose `initialize` has succeeded."""
+        raise NotImplementedError
+
+    def listening(self, listener: Listener) -> None:
+        """Take note of a listener, to close it when the client has no more to say."""
+
+    def close_stream(self) -> None:
+        """End the response early, if the client can resume it."""
+
+    def close(self) -> None:
+        """End the connection or session, and cancel what runs on it."""
+        raise NotImplementedError

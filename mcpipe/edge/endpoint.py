@@ -1,0 +1,139 @@
+"""A running server, as transports see it: a message goes in, its reply comes out."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import attrs
+import trio
+
+from mcpipe.edge.adapter import Adapter
+from mcpipe.edge.channel import Channel
+from mcpipe.edge.hub import Hub
+from mcpipe.edge.legacy import Legacy
+from mcpipe.edge.modern import Modern, is_modern
+from mcpipe.edge.settings import Settings
+from mcpipe.pipeline import failures
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol import errors, jsonrpc, versions
+from mcpipe.protocol.errors import INVALID_REQUEST, Malformed, McpError, ToolError
+from mcpipe.protocol.jsonrpc import Call, Incoming, Invalid, Message, Reply
+from mcpipe.routing.router import Service
+
+
+@attrs.define
+class Response:
+    data: bytes
+    error: McpError | None = None
+
+
+@attrs.frozen
+class Endpoint:
+    service: Service
+    settings: Settings
+    hub: Hub
+
+    async def respond(self, message: Incoming, channel: Channel) -> Response | None:
+        """Serve a message. Nothing is due for a notification, a reply or a cancelled request."""
+        if type(message) is not Call:
+            return await self._respond_to_other(message, channel)
+        call, exchange = message, channel.exchange
+        if call.id is None:
+            if call.method == jsonrpc.CANCELLED:
+                exchange.cancel(call.params.get("requestId"))
+        elif call.id in exchange.running:
+            problem = f"Invalid request: the id {errors.quoted(call.id)} is still in use"
+            return _response(call, Malformed(INVALID_REQUEST, problem))
+        elif exchange.aborted:
+            return _response(call, exchange.aborted)
+        era = Modern if is_modern(call, channel) else Legacy
+        adapter = era(self.service, self.settings, self.hub, call, channel)
+        if call.id is not None:
+            exchange.running[call.id] = adapter.scope
+        try:
+            with adapter.scope:
+                if not self.service.lifespan.running:
+                    await self.service.lifespan.started()
+                outcome: Result | McpError = await adapter.serve()
+            if adapter.scope.cancelled_caught:
+                outcome = self._interrupted(adapter)
+            if call.id is not None:
+                outcome = adapter.finish(outcome)
+        except failures.FAILURES as error:
+            if failures.is_interruption(error):
+                raise
+            adapter.paused = False
+            outcome = adapter.finish(self._failed(call, error))
+        finally:
+            adapter.end()
+            due = call.id is not None and exchange.running.get(call.id) is adapter.scope
+            if due:
+                del exchange.running[call.id]  # type: ignore[arg-type]
+        return _response(call, outcome) if due else None
+
+    def _interrupted(self, adapter: Adapter) -> Result | McpError:
+        if adapter.paused:
+            return adapter.pause()
+        seconds = self.settings.limits.request_timeout
+        return adapter.channel.exchange.aborted or McpError(
+            errors.TIMED_OUT, f"The request took over {seconds:g} s (request_timeout)"
+        )
+
+    def _failed(self, call: Call, error: BaseException) -> Result | McpError:
+        public = failures.intended(error)
+        if public is None:
+            public, _ = failures.mask(error, call.method, expose=self.settings.debug)
+        if not isinstance(public, ToolError):
+            return public
+        if call.method == "tools/call":
+            return public.to_result()
+        return McpError(errors.FAILED, public.message, public.meta and dict(public.meta))
+
+    async def _respond_to_other(self, message: Incoming, channel: Channel) -> Response | None:
+        if isinstance(message, list):
+            return await self._respond_to_batch(message, channel)
+        if isinstance(message, Reply):
+            channel.exchange.settle(message)
+            return None
+        assert isinstance(message, Invalid)
+        return _response(message, message.error)
+
+    async def _respond_to_batch(self, batch: list[Message], channel: Channel) -> Response | None:
+        while channel.opening is not None:
+            await channel.opening.wait()
+        if channel.session is None or channel.session.version not in versions.WITH_BATCHES:
+            problem = f"Invalid request: only {' and '.join(versions.WITH_BATCHES)} have batches"
+            return _response(Invalid(None, error := Malformed(INVALID_REQUEST, problem)), error)
+        responses: list[Response | None] = [None] * len(batch)
+
+        async def respond(index: int, message: Message) -> None:
+            if isinstance(message, Call) and (
+                message.method == "initialize" or is_modern(message, channel)
+            ):
+                problem = "Invalid request: this request cannot be part of a batch"
+                message = Invalid(message.id, Malformed(INVALID_REQUEST, problem))
+            responses[index] = await self.respond(message, channel)
+
+        async with trio.open_nursery() as nursery:
+            for index, message in enumerate(batch):
+                nursery.start_soon(respond, index, message)
+        replies = [response.data for response in responses if response]
+        return Response(b"[%b]" % b",".join(replies)) if replies else None
+
+
+def _response(to: Message, outcome: Result | McpError) -> Response:
+    return Response(
+        jsonrpc.reply(to.id, outcome), outcome if isinstance(outcome, McpError) else None
+    )
+
+
+@contextlib.asynccontextmanager
+async def open_endpoint(service: Service, settings: Settings) -> AsyncIterator[Endpoint]:
+    """Start the service's lifespan, and follow its changes."""
+    async with service.lifespan:
+        hub = Hub(settings.limits)
+        service.catalogue.watchers.append(hub)
+        try:
+            yield Endpoint(service, settings, hub)
+        finally:
+            service.catalogue.watchers.remove(hub)
+            hub.close()

@@ -1,0 +1,132 @@
+"""Fans a server's changes out to its listeners. The sender never waits, and may be any thread."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+
+import trio
+
+from mcpipe.pipeline.caller import Identity
+from mcpipe.pipeline.limits import Limits
+from mcpipe.protocol.errors import LIMIT_EXCEEDED, McpError
+from mcpipe.routing.access import permits
+from mcpipe.routing.catalogue import Change, Entry, Watcher
+from mcpipe.routing.methods import PROMPTS, RESOURCE_UPDATED, RESOURCES, TOOLS
+
+Topic = tuple[str, str | None]
+
+#: The notifications about listings, by the name under which a modern client asks for them.
+LIST_CHANGES = {
+    f"{kind.field}ListChanged": str(kind.changed) for kind in (TOOLS, PROMPTS, RESOURCES)
+}
+
+
+class Hub(Watcher):
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.closed = False
+        self.listeners: set[Listener] = set()
+        self.topics: dict[Topic, set[Listener]] = {}
+        self._token = trio.lowlevel.current_trio_token()
+        self._thread = threading.get_ident()
+
+    def replaced(self, old: Entry | None, new: Entry | None) -> None:
+        for entry in (old, new):
+            if entry is not None and entry.kind.changed:
+                self.announced(Change(entry.kind.changed, guard=entry.guard))
+
+    def announced(self, change: Change) -> None:
+        if threading.get_ident() == self._thread:
+            self.deliver(change)
+        else:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self.deliver, change)
+
+    def deliver(self, change: Change) -> None:
+        topic = (change.method, change.params.get("uri"))
+        for listener in self.topics.get(topic, ()):
+            if permits(change.guard, listener.identity):
+                listener.push(topic, change)
+
+    def close(self) -> None:
+        """End every listener, and those that come later."""
+        self.closed = True
+        for listener in list(self.listeners):
+            listener.close()
+
+
+class Listener:
+    """One client's interests, and the changes that it has yet to be told of.
+
+    Equal changes merge. Past `listener_queue`, a change loses its extra fields and is only a mark
+    on its topic, so the queue is bounded by the subscriptions and no update is lost.
+    """
+
+    def __init__(self, hub: Hub, identity: Identity | None, methods: Iterable[str]) -> None:
+        self.identity = identity
+        self._hub = hub
+        self._releases: dict[Topic, list[Callable[[], None]]] = {}
+        self._subscriptions = 0
+        self._queue: dict[Topic, Change | None] = {}
+        self._waiter = trio.lowlevel.ParkingLot()
+        self._closed = hub.closed
+        if not self._closed:
+            hub.listeners.add(self)
+        for method in methods:
+            self._follow((method, None), [])
+
+    def subscribe(self, uri: str, releases: list[Callable[[], None]]) -> None:
+        """Follow a resource. `releases` are called when that ends, or if it never starts."""
+        topic, limit = (RESOURCE_UPDATED, uri), self._hub.limits.max_subscriptions
+        if topic not in self._releases and self._subscriptions >= limit:
+            _call_all(releases)
+            raise McpError(LIMIT_EXCEEDED, f"Already {limit} subscriptions (max_subscriptions)")
+        self._subscriptions += self._follow(topic, releases)
+
+    def unsubscribe(self, uri: str) -> None:
+        if (RESOURCE_UPDATED, uri) in self._releases:
+            self._subscriptions -= 1
+            self._queue.pop((RESOURCE_UPDATED, uri), None)
+            self._unfollow((RESOURCE_UPDATED, uri))
+
+    def _follow(self, topic: Topic, releases: list[Callable[[], None]]) -> bool:
+        if self._closed or topic in self._releases:
+            _call_all(releases)
+            return False
+        self._releases[topic] = releases
+        self._hub.topics.setdefault(topic, set()).add(self)
+        return True
+
+    def _unfollow(self, topic: Topic) -> None:
+        self._hub.topics[topic].remove(self)
+        if not self._hub.topics[topic]:
+            del self._hub.topics[topic]
+        _call_all(self._releases.pop(topic))
+
+    def push(self, topic: Topic, change: Change) -> None:
+        self._queue[topic] = change if len(self._queue) < self._hub.limits.listener_queue else None
+        self._waiter.unpark_all()
+
+    def close(self) -> None:
+        """Take no more changes. Those already queued can still be read."""
+        self._closed = True
+        self._hub.listeners.discard(self)
+        for topic in list(self._releases):
+            self._unfollow(topic)
+        self._waiter.unpark_all()
+
+    def __aiter__(self) -> "Listener":
+        return self
+
+    async def __anext__(self) -> Change:
+        while not self._queue:
+            if self._closed:
+                raise StopAsyncIteration
+            await self._waiter.park()
+        method, uri = topic = next(iter(self._queue))
+        return self._queue.pop(topic) or Change(method, {} if uri is None else {"uri": uri})
+
+
+def _call_all(callbacks: Iterable[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        callback()

@@ -1,0 +1,129 @@
+"""The era of `initialize`: a session remembers the client, and a question is a request to it."""
+
+import secrets
+from typing import Any
+
+import trio
+
+from mcpipe.edge import downgrade
+from mcpipe.edge.adapter import Adapter, string_param
+from mcpipe.edge.channel import Session
+from mcpipe.edge.modern import unsupported
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol import errors, versions
+from mcpipe.protocol.errors import INVALID_PARAMS, AnswerTimeout, Malformed, McpError, ToolError
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.types import LOG_LEVELS
+from mcpipe.routing.methods import METHODS
+
+_MODERN_ONLY = ("server/discover", "subscriptions/listen")
+_MAX_REMEMBERED_BYTES = 16 * 1024  # Of what a client says about itself, which its session keeps.
+
+
+class Legacy(Adapter):
+    _session: Session | None = None
+
+    @property
+    def log_level(self) -> str | None:  # type: ignore[override]
+        return self._session.log_level if self._session else None
+
+    async def serve(self) -> Result:
+        call, channel = self.call, self.channel
+        while channel.opening is not None:
+            await channel.opening.wait()
+        if call.method == "initialize" and call.id is not None:
+            return await self._initialize()
+        session = self._session = channel.session
+        if session is None:
+            if call.id is not None and call.method != "ping":
+                raise Malformed(
+                    INVALID_PARAMS,
+                    f"Send initialize first, or put {versions.VERSION_KEY} and "
+                    f"{versions.CAPABILITIES_KEY} in _meta",
+                )
+            return await self._through_chain(self._request(call.params, None, None))
+        self.capabilities = session.capabilities
+        self.session_state = session.state if session.id else None
+        request = self._request(call.params, session.client_info, session.id)
+        if call.method == "resources/subscribe":
+            return await self._subscribe(request, session.listener)
+        if call.method in _MODERN_ONLY:
+            raise METHODS.unknown(call.method)
+        if call.method == "logging/setLevel" and call.params.get("level") not in LOG_LEVELS:
+            raise McpError(INVALID_PARAMS, f"The level must be one of {', '.join(LOG_LEVELS)}")
+        result = await self._through_chain(request)
+        if call.method == "logging/setLevel":
+            session.log_level = call.params["level"]
+        elif call.method == "resources/unsubscribe" and session.listener:
+            session.listener.unsubscribe(string_param(call.params, "uri"))
+        return result
+
+    async def _initialize(self) -> Result:
+        channel, params = self.channel, self.call.params
+        session = self._negotiate(params)
+        self.capabilities = session.capabilities
+        channel.opening = opening = trio.Event()  # What follows at once waits for the session.
+        try:
+            result = await self._through_chain(self._request(params, session.client_info, None))
+            if channel.stateful:
+                await channel.open(session)
+            else:
+                result = {**result, "capabilities": _without_streams(result["capabilities"])}
+        finally:
+            channel.opening = None
+            opening.set()
+        self._session = session
+        shown = {key: value for key, value in result.items() if key not in downgrade.CACHE_HINTS}
+        return {"protocolVersion": session.version, **shown}
+
+    def _negotiate(self, params: Json) -> Session:
+        offered = [version for version in versions.LEGACY if version in self.settings.versions]
+        wanted = params.get("protocolVersion")
+        if not offered:
+            raise unsupported(wanted, self.settings.versions)
+        version = wanted if wanted in offered else offered[0]
+        capabilities, info = params.get("capabilities") or {}, params.get("clientInfo")
+        if not isinstance(capabilities, dict) or not isinstance(info, dict | None):
+            raise McpError(INVALID_PARAMS, "capabilities and clientInfo must be objects")
+        if info and "icons" in info:
+            info = {key: value for key, value in info.items() if key != "icons"}
+        if len(repr((capabilities, info))) > _MAX_REMEMBERED_BYTES:
+            problem = f"capabilities and clientInfo are over {_MAX_REMEMBERED_BYTES} bytes"
+            raise McpError(errors.LIMIT_EXCEEDED, problem)
+        return Session(version, downgrade.client_capabilities(version, capabilities), info)
+
+    def finish(self, outcome: Result | McpError) -> Result | McpError:
+        if isinstance(outcome, McpError):
+            if outcome.code != errors.MISSING_CAPABILITY:
+                return outcome
+            if self.call.method != "tools/call":
+                return McpError(errors.FAILED, outcome.message, outcome.data)
+            outcome = ToolError(outcome.message).to_result()
+        row = self.service.catalogue.methods.get(self.call.method)
+        if row is None or self._session is None:
+            return outcome
+        return downgrade.result(self._session.version, row, outcome)
+
+    async def _ask(self, method: str, params: Json, key: str | None) -> Json:
+        assert self._session is not None  # Without one, no capability was declared.
+        if not self.channel.two_way:
+            problem = "The client cannot be asked: it accepts no event stream and has none open"
+            raise errors.MissingCapability({}, problem)
+        params = downgrade.question(self._session.version, method, params)
+        timeout = self.settings.limits.answer_timeout
+        # A random id: another replica may be asking on the same session.
+        with trio.move_on_after(timeout):
+            try:
+                with self.channel.exchange.open(self.channel, secrets.token_hex(8)) as pending:
+                    await pending.send(method, params)
+                    answer: Any = await pending.next()
+                    return dict(answer)
+            except McpError as error:
+                raise ToolError(f"The client did not answer: {error.message}") from error
+        raise AnswerTimeout(f"The question timed out after {timeout:g} s (answer_timeout)")
+
+
+def _without_streams(capabilities: Json) -> Json:
+    """With no session there is no stream to announce changes on."""
+    lists = ("tools", "prompts", "resources")
+    return {name: {} if name in lists else flags for name, flags in capabilities.items()}

@@ -1,0 +1,236 @@
+"""The stateless era: each request says who sends it, and a question ends the request.
+
+A question is suspended by cancelling the request's scope. An exception would be swallowed by
+`except Exception` and wrapped by nurseries; cancellation survives both, and lets tasks that ask at
+the same moment add their questions to the same round.
+"""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+import trio
+
+from mcpipe.edge.adapter import Adapter
+from mcpipe.edge.channel import Channel
+from mcpipe.edge.hub import LIST_CHANGES, Listener
+from mcpipe.edge.journal import ROUND_PARAMS, Journal
+from mcpipe.pipeline.caller import seconds_left
+from mcpipe.pipeline.peer import question_key
+from mcpipe.pipeline.request import Request, Result
+from mcpipe.protocol import errors, headers, versions
+from mcpipe.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, Malformed, McpError, ToolError
+from mcpipe.protocol.jsonrpc import Call, Json
+from mcpipe.protocol.types import LOG_LEVELS
+from mcpipe.routing.methods import METHODS
+
+_REMOVED = frozenset(
+    ("initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
+)
+
+
+@attrs.define(eq=False)
+class _Step:
+    """A running `once`. A pause waits for it, unless it is itself waiting for an answer."""
+
+    asking: int = 0
+
+
+_INSIDE: contextvars.ContextVar[tuple[_Step, ...]] = contextvars.ContextVar("steps", default=())
+
+
+def is_modern(call: Call, channel: Channel) -> bool:
+    meta = call.params.get("_meta")
+    if meta and (claimed := meta.get(versions.VERSION_KEY)) is not None:
+        return channel.session is None or claimed not in versions.LEGACY
+    if channel.mirrored and channel.http and call.method != "initialize":
+        return channel.http.headers.get("mcp-protocol-version") not in (None, *versions.LEGACY)
+    return False
+
+
+def unsupported(requested: Any, supported: tuple[str, ...]) -> Malformed:
+    return Malformed(
+        errors.UNSUPPORTED_VERSION,
+        f"Unsupported protocol version {errors.quoted(requested)}; "
+        f"this server speaks {', '.join(supported)}",
+        {"supported": list(supported), "requested": str(requested)[:200]},
+    )
+
+
+class Modern(Adapter):
+    _running: tuple[_Step, ...] = ()
+    _info: Json | None = None
+    _begun: Journal | None = None
+
+    def _journal(self) -> Journal:
+        if self._begun is None:
+            self._steps = self._steps if self._steps is not None else {}
+            self._begun = Journal(self.call_id, steps=self._steps)
+        return self._begun
+
+    async def serve(self) -> Result:
+        call, params = self.call, self.call.params
+        if call.id is None:
+            return await self.service(self._request(params, None, None))
+        meta = params.get("_meta") or {}
+        self._check_envelope(meta)
+        if "requestState" in params or "inputResponses" in params:
+            self._begun = journal = Journal.resume(call, self.channel.identity, self.settings)
+            self.call_id, self.round, self._steps = journal.call_id, journal.round, journal.steps
+            params = {key: value for key, value in params.items() if key not in ROUND_PARAMS}
+        request = self._request(params, meta.get(versions.CLIENT_INFO_KEY), None)
+        if call.method == "tools/call":
+            if self.channel.mirrored:
+                await self._check_mirrored_arguments(request)
+        elif call.method == "subscriptions/listen":
+            return await self._listen(request)
+        elif call.method == "server/discover":
+            result = dict(await self._through_chain(request))
+            self._info = result.pop("serverInfo", None)
+            return {**result, "supportedVersions": list(self.settings.versions)}
+        elif call.method in _REMOVED:
+            raise METHODS.unknown(call.method)
+        return await self._through_chain(request)
+
+    def _check_envelope(self, meta: Json) -> None:
+        sent = self.channel.http.headers if self.channel.mirrored and self.channel.http else None
+        version = meta.get(versions.VERSION_KEY)
+        if sent is not None and version is not None:
+            headers.check(sent, "mcp-protocol-version", version)
+        claimed = sent.get("mcp-protocol-version") if sent is not None else version
+        if claimed not in versions.MODERN or claimed not in self.settings.versions:
+            raise unsupported(claimed, self.settings.versions)
+        capabilities = meta.get(versions.CAPABILITIES_KEY)
+        if version is None or type(capabilities) is not dict:
+            problem = f"_meta needs {versions.VERSION_KEY} and {versions.CAPABILITIES_KEY}"
+            raise Malformed(INVALID_PARAMS, problem)
+        if type(meta.get(versions.CLIENT_INFO_KEY, meta)) is not dict:
+            raise Malformed(INVALID_PARAMS, f"{versions.CLIENT_INFO_KEY} must be an object")
+        self.capabilities = capabilities
+        if (level := meta.get(versions.LOG_LEVEL_KEY)) is not None:
+            if level not in LOG_LEVELS:
+                raise Malformed(INVALID_PARAMS, f"Unknown log level {errors.quoted(level)}")
+            self.log_level = level
+        if sent is not None:
+            headers.check(sent, "mcp-method", self.call.method)
+            if key := headers.NAME_PARAMS.get(self.call.method):
+                headers.check(sent, "mcp-name", self.call.params.get(key))
+
+    async def _check_mirrored_arguments(self, request: Request) -> None:
+        catalogue = self.service.catalogue
+        entry = catalogue.peek(request)
+        if entry is None or entry.guard:
+            try:
+                entry = await catalogue.find(catalogue.entered(request))
+            except Exception:  # The call fails in the same way inside the chain, where it is seen.
+                return
+        if entry.checker and entry.checker.mirrors and request.http:
+            arguments = request.params.get("arguments")
+            with contextlib.suppress(ToolError):  # JSON text must not hide a field from the check.
+                arguments = entry.arguments(request)
+            for name, path in entry.checker.mirrors:
+                headers.check(request.http.headers, name, headers.argument_at(arguments, path))
+
+    def finish(self, outcome: Result | McpError) -> Result | McpError:
+        if isinstance(outcome, McpError):
+            if outcome.code == errors.RESOURCE_NOT_FOUND:
+                return McpError(INVALID_PARAMS, outcome.message, outcome.data)
+            return outcome
+        meta = {
+            **outcome.get("_meta", {}),
+            versions.SERVER_INFO_KEY: self._info or self.settings.info,
+        }
+        result = {"resultType": "complete", **outcome, "_meta": meta}
+        method = self.call.method
+        row = self.service.catalogue.methods.get(method)
+        if (row.cacheable if row else method == "server/discover") and not self.paused:
+            asked = self._begun is not None
+            result["ttlMs"] = 0 if asked else result.get("ttlMs", 0)
+            if asked or self.channel.identity is not None or "cacheScope" not in result:
+                result["cacheScope"] = "private"
+        return result
+
+    async def _listen(self, request: Request) -> Result:
+        wanted, limits = request.params.get("notifications"), self.settings.limits
+        uris = wanted.get("resourceSubscriptions", []) if isinstance(wanted, dict) else None
+        if not isinstance(wanted, dict) or not isinstance(uris, list):
+            raise McpError(INVALID_PARAMS, '"notifications" must say what to listen to')
+        if len(uris) > limits.max_subscriptions:
+            problem = f"Over {limits.max_subscriptions} subscriptions (max_subscriptions)"
+            raise McpError(LIMIT_EXCEEDED, problem)
+        if not self.channel.two_way:
+            raise Malformed(errors.INVALID_REQUEST, "Listening needs Accept: text/event-stream")
+        await self._through_chain(request)  # The chain admits a stream, but is not held open by it.
+        agreed: Json = {name: True for name in LIST_CHANGES if wanted.get(name) is True}
+        listener = Listener(self.hub, request.identity, [LIST_CHANGES[name] for name in agreed])
+        tag = {versions.SUBSCRIPTION_KEY: request.id}
+        with contextlib.closing(listener):
+            self.channel.listening(listener)
+            for uri in uris:
+                params = {"uri": uri, "_meta": request.meta}
+                with contextlib.suppress(McpError, ToolError):
+                    subscribe = request.replace(method="resources/subscribe", params=params)
+                    await self._subscribe(subscribe, listener)
+                    agreed.setdefault("resourceSubscriptions", []).append(uri)
+            self.scope.deadline = math.inf
+            acknowledged = {"notifications": agreed, "_meta": tag}
+            await self.notify("notifications/subscriptions/acknowledged", acknowledged)
+            with trio.move_on_after(seconds_left(request.identity)):
+                async for change in listener:
+                    meta = {**change.params.get("_meta", {}), **tag}
+                    await self.notify(change.method, {**change.params, "_meta": meta})
+        return {"_meta": tag}
+
+    async def _ask(self, method: str, params: Json, key: str | None) -> Json:
+        journal, question = self._journal(), {"method": method, "params": params}
+        key = journal.unique(key or question_key(params))
+        if (answer := journal.answer(key, question)) is not None:
+            return answer
+        if self.round > self.settings.limits.max_rounds:
+            raise McpError(
+                LIMIT_EXCEEDED,
+                f"The call is still asking after {self.settings.limits.max_rounds} rounds "
+                "(max_rounds). If a question differs each time the handler runs, make what it "
+                "depends on with ctx.once.",
+            )
+        journal.questions[key] = question
+        inside = [step for step in _INSIDE.get() if step in self._running]
+        for step in inside:
+            step.asking += 1
+        try:
+            self._pause_if_ready()
+            while True:
+                await trio.sleep_forever()
+        finally:
+            for step in inside:
+                step.asking -= 1
+            if not self.paused:
+                del journal.questions[key]
+
+    async def _run_step(self, done: Json, key: str, step: Callable[[], Awaitable[Any]]) -> None:
+        running = _Step()
+        self._running += (running,)
+        token = _INSIDE.set((*_INSIDE.get(), running))
+        try:
+            await super()._run_step(done, key, step)
+        finally:
+            _INSIDE.reset(token)
+            self._running = tuple(other for other in self._running if other is not running)
+            self._pause_if_ready()
+
+    def _pause_if_ready(self) -> None:
+        ready = self._journal().questions and all(step.asking for step in self._running)
+        if ready and not self.scope.cancel_called:
+            self.paused = True
+            self.scope.cancel()
+
+    def pause(self) -> Result:
+        journal = self._journal()
+        return {
+            "resultType": "input_required",
+            "inputRequests": journal.questions,
+            "requestState": journal.seal(self.call, self.channel.identity, self.settings),
+        }

@@ -1,0 +1,80 @@
+"""Serves an endpoint over one two-way connection: stdio, a stream, a WebSocket or memory."""
+
+import secrets
+import weakref
+
+from mcpipe.edge.channel import Channel, Session
+from mcpipe.edge.connection import Connection, Wire
+from mcpipe.edge.endpoint import Endpoint
+from mcpipe.edge.hub import LIST_CHANGES, Listener
+from mcpipe.pipeline.caller import HttpRequest, Identity
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol import jsonrpc
+from mcpipe.protocol.errors import UNAVAILABLE, McpError
+from mcpipe.protocol.jsonrpc import Incoming
+
+
+class WireChannel(Channel):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        wire: Wire,
+        identity: Identity | None = None,
+        http: HttpRequest | None = None,
+    ) -> None:
+        self.identity = identity
+        self.http = http
+        self.connection = secrets.token_hex(8)
+        self._endpoint = endpoint
+        self._loop = Connection(wire, self._respond, endpoint.settings.limits)
+        self._listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self.exchange = self._loop.exchange
+
+    async def run(self) -> None:
+        """Serve until the client has no more to say and its calls have finished."""
+        async with background() as self._nursery:
+            self._nursery.start_soon(self._end_listeners)
+            await self._loop.run()
+
+    def stop(self) -> None:
+        """Take no more requests, and let those that run finish."""
+        self._loop.stop()
+
+    async def _respond(self, message: Incoming) -> bytes | None:
+        response = await self._endpoint.respond(message, self)
+        return response.data if response else None
+
+    async def _end_listeners(self) -> None:
+        try:
+            await self._loop.ended.wait()
+        finally:
+            for listener in list(self._listeners):
+                listener.close()
+
+    def listening(self, listener: Listener) -> None:
+        self._listeners.add(listener)
+        if self._loop.ended.is_set():
+            listener.close()
+
+    async def open(self, session: Session) -> None:
+        if self.session and self.session.listener:
+            self.session.listener.close()
+        session.id = secrets.token_hex(16)
+        session.listener = Listener(self._endpoint.hub, self.identity, LIST_CHANGES.values())
+        self.session = session
+        self.listening(session.listener)
+        self._nursery.start_soon(self._announce, session.listener)
+
+    async def _announce(self, listener: Listener) -> None:
+        async for change in listener:
+            self.post(jsonrpc.notification(change.method, change.params))
+            await self.flush()
+
+    def post(self, data: bytes) -> None:
+        self._loop.post(data)
+
+    async def flush(self) -> None:
+        await self._loop.flush()
+
+    def close(self) -> None:
+        self._loop.stop(McpError(UNAVAILABLE, "The server closed the connection"))
