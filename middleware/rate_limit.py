@@ -1,0 +1,102 @@
+"""A token bucket for each caller."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Protocol
+
+import trio
+
+from mcpipe.pipeline.request import Handler, Request, Result
+from mcpipe.protocol.errors import RATE_LIMITED, Refusal
+
+_FREE = frozenset(
+    (
+        *("initialize", "server/discover", "ping", "logging/setLevel"),
+        *("subscriptions/listen", "resources/subscribe", "resources/unsubscribe"),
+    )
+)
+_ROUND_REFILL_SECONDS = 600
+
+
+class Buckets(Protocol):
+    async def take(self, key: str, rate: float, burst: float) -> float:
+        """Take a token and return 0, or else return the seconds until there is one."""
+
+
+class MemoryBuckets:
+    """Remembers when each bucket will be full again, and forgets it from then on."""
+
+    def __init__(self, max_keys: int = 100_000) -> None:
+        self._max_keys = max_keys
+        self._full_at: OrderedDict[str, float] = OrderedDict()
+
+    async def take(self, key: str, rate: float, burst: float) -> float:
+        now, table = trio.current_time(), self._full_at
+        full_at = table.get(key)
+        if full_at is None:
+            while table and (len(table) >= self._max_keys or next(iter(table.values())) <= now):
+                table.popitem(last=False)
+        else:
+            table.move_to_end(key)
+        full_at = now if full_at is None or full_at < now else full_at
+        wait = full_at - now - (burst - 1) / rate
+        if wait > 1e-6:  # Less is the rounding of sums of floats.
+            return wait
+        table[key] = full_at + 1 / rate
+        return 0
+
+
+def caller_key(request: Request) -> str:
+    """The identity, else the address, else the connection. Never the session, which is free."""
+    if request.identity is not None:
+        return f"identity:{request.identity.key}"
+    if request.http is not None:
+        return f"address:{request.http.client}"
+    return f"connection:{request.peer.connection}"
+
+
+def is_free(request: Request) -> bool:
+    return request.id is None or request.method in _FREE or request.method.endswith("/list")
+
+
+class RateLimit:
+    """Allows each `key` `rate` requests a second, and `burst` at once.
+
+    Handshakes, listings and notifications are `free`. A refusal's data holds `retryAfterMs`.
+    """
+
+    transparent = True
+
+    def __init__(
+        self,
+        rate: float,
+        burst: float | None = None,
+        *,
+        key: Callable[[Request], object] = caller_key,
+        free: Callable[[Request], bool] = is_free,
+        max_keys: int = 100_000,
+        buckets: Buckets | None = None,
+    ) -> None:
+        self._rate = rate
+        self._burst = max(1, rate) if burst is None else burst
+        if not (0 < rate < math.inf and self._burst >= 1):
+            raise ValueError("RateLimit needs a rate above 0 and a burst of at least 1")
+        self._key = key
+        self._free = free
+        self._buckets = buckets or MemoryBuckets(max_keys)
+        self._rounds = buckets or MemoryBuckets(max_keys)
+
+    async def __call__(self, request: Request, call_next: Handler) -> Result:
+        if self._free(request) or (request.peer.round > 1 and await self._is_paid_for(request)):
+            return await call_next(request)
+        if wait := await self._buckets.take(str(self._key(request)), self._rate, self._burst):
+            wait_ms = math.ceil(wait * 1000)
+            message = f"Rate limit exceeded: try again in {wait_ms / 1000:g} s"
+            raise Refusal(RATE_LIMITED, message, {"retryAfterMs": wait_ms})
+        return await call_next(request)
+
+    async def _is_paid_for(self, request: Request) -> bool:
+        """A call pays in its first round. A later round is free, unless it is resent."""
+        key = f"round:{request.call_id}:{request.round}"
+        return not await self._rounds.take(key, 1 / _ROUND_REFILL_SECONDS, 1)
