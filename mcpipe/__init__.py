@@ -1,0 +1,91 @@
+"""MCP servers on trio: typed handlers behind middleware, on every protocol revision."""
+
+from mcpipe.client.client import Client
+from mcpipe.pipeline.caller import HttpRequest, Identity
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import Peer, Relay
+from mcpipe.pipeline.request import Handler, Middleware, Request, Result
+from mcpipe.protocol.content import (
+    Audio,
+    Content,
+    EmbeddedResource,
+    Image,
+    Message,
+    PromptResult,
+    ResourceContents,
+    ResourceLink,
+    Sample,
+    Text,
+    ToolResult,
+)
+from mcpipe.protocol.errors import McpError, ToolError
+from mcpipe.protocol.types import (
+    Answer,
+    Completion,
+    Icon,
+    LogMessage,
+    Notification,
+    Progress,
+    PromptArgument,
+    PromptInfo,
+    Question,
+    ResourceInfo,
+    Root,
+    SampleRequest,
+    ServerInfo,
+    TemplateInfo,
+    ToolInfo,
+)
+from mcpipe.registry.context import Context
+from mcpipe.registry.hints import Field
+from mcpipe.registry.prompts import Prompt
+from mcpipe.registry.resources import Resource
+from mcpipe.registry.tools import Tool
+from mcpipe.server import Server
+
+__all__ = [
+    "Answer",
+    "Audio",
+    "Client",
+    "Completion",
+    "Content",
+    "Context",
+    "EmbeddedResource",
+    "Field",
+    "Handler",
+    "HttpRequest",
+    "Icon",
+    "Identity",
+    "Image",
+    "Limits",
+    "LogMessage",
+    "McpError",
+    "Message",
+    "Middleware",
+    "Notification",
+    "Peer",
+    "Progress",
+    "Prompt",
+    "PromptArgument",
+    "PromptInfo",
+    "PromptResult",
+    "Question",
+    "Relay",
+    "Request",
+    "Resource",
+    "ResourceContents",
+    "ResourceInfo",
+    "ResourceLink",
+    "Result",
+    "Root",
+    "Sample",
+    "SampleRequest",
+    "Server",
+    "ServerInfo",
+    "TemplateInfo",
+    "Text",
+    "Tool",
+    "ToolError",
+    "ToolInfo",
+    "ToolResult",
+]

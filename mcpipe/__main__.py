@@ -1,0 +1,3 @@
+from mcpipe.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""The `mcpipe` command. Each subcommand is the `command` of the module with its name."""
+
+import importlib
+
+import click
+
+_COMMANDS = ("run",)
+
+
+class _Commands(click.Group):
+    """Imports a subcommand only when it is used, so none slows the start of another."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"mcpipe.cli.{cmd_name}").command
+        return command
+
+
+@click.group("mcpipe", cls=_Commands)
+@click.version_option(package_name="mcpipe")
+def main() -> None:
+    """Serve and use MCP servers."""

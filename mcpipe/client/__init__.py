@@ -1,0 +1,1 @@
+"""The client: one class for every kind of server, on either era."""

@@ -1,0 +1,272 @@
+"""`Client`: every call of the protocol, with typed results."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import trio
+
+from mcpipe.client.dialogue import Dialogue
+from mcpipe.client.errors import ProtocolError
+from mcpipe.client.handlers import Handlers, Roots, WithProgress
+from mcpipe.client.subscriptions import Subscriptions
+from mcpipe.client.targets import Target, open_link
+from mcpipe.pipeline.caller import Identity
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import Peer
+from mcpipe.pipeline.request import Middleware, Request, Result, chain
+from mcpipe.protocol import codec, types, versions
+from mcpipe.protocol.content import PromptResult, ResourceContents, ToolResult
+from mcpipe.protocol.errors import TIMED_OUT, McpError
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.model import each
+from mcpipe.protocol.types import LogLevel, Notification, Progress
+
+T = TypeVar("T")
+
+CLIENT_LIMITS = Limits(max_message_bytes=32 * 2**20)
+_MAX_PAGES = 10_000
+
+
+class Client:
+    """Talks to one server, inside `async with`. It finds the era unless given a version.
+
+    Handlers may be sync or async. `on_elicit` returns the form's value, an `Answer`, or None to
+    decline; `on_sample` returns text or a `Sample`.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        identity: Identity | None = None,
+        protocol_version: str | None = None,
+        middleware: Iterable[Middleware] = (),
+        on_elicit: Callable[[types.Question], Any] | None = None,
+        on_sample: Callable[[types.SampleRequest], Any] | None = None,
+        roots: Roots | None = None,
+        on_log: Callable[[types.LogMessage], Any] | None = None,
+        log_level: LogLevel | None = None,
+        on_notification: Callable[[Notification], Any] | None = None,
+        timeout: float | None = None,
+        name: str = "mcpipe",
+        version: str = "0.0.0",
+        limits: Limits = CLIENT_LIMITS,
+    ) -> None:
+        if protocol_version not in (None, *versions.ALL):
+            raise ValueError(f"protocol_version is one of {', '.join(versions.ALL)}")
+        self._target = target
+        self._identity = identity
+        self._wanted_version = protocol_version
+        self._middleware = list(middleware)
+        handlers = Handlers(on_elicit, on_sample, roots, on_log, on_notification)
+        self._declared = handlers.capabilities
+        self._log_level = log_level or ("debug" if on_log else None)
+        self._timeout = timeout
+        self._info = {"name": name, "version": version}
+        self._limits = limits
+        self._subscriptions = Subscriptions(handlers)
+        self._ids = itertools.count(1)
+        self._open: Dialogue | None = None
+
+    async def __aenter__(self) -> Self:
+        self._connection = self._connect()
+        await self._connection.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._connection.__aexit__(*exc_info)
+
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[None]:
+        if self._open is not None:
+            raise RuntimeError("This client is already connected")
+        limits, capabilities = self._limits, self._declared
+        async with open_link(self._target, self._identity, limits, self._subscriptions) as link:
+            dialogue = Dialogue(link, self._info, capabilities, self._log_level, limits)
+            await dialogue.open(self._wanted_version, self._subscriptions)
+            self._open, self._chain = dialogue, chain(self._middleware, dialogue.send)
+            try:
+                yield
+            finally:
+                self._open = None
+
+    @property
+    def _dialogue(self) -> Dialogue:
+        if self._open is None:
+            raise RuntimeError("Use the client inside `async with Client(...) as client:`")
+        return self._open
+
+    @property
+    def protocol_version(self) -> str:
+        """The revision that was agreed."""
+        return self._dialogue.version
+
+    @property
+    def server_info(self) -> types.ServerInfo:
+        """Who the server says it is."""
+        return _read(types.ServerInfo.from_wire, self._dialogue.description, "serverInfo")
+
+    @property
+    def capabilities(self) -> Json:
+        """What the server said it can do."""
+        return dict(self._dialogue.description.get("capabilities", {}))
+
+    @property
+    def instructions(self) -> str | None:
+        """The server's advice to a model."""
+        return self._dialogue.description.get("instructions")
+
+    async def request(
+        self,
+        method: str,
+        params: Mapping[str, Any] | None = None,
+        *,
+        meta: Mapping[str, Any] | None = None,
+        on_progress: Callable[[Progress], Any] | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Send any request, and return its result as JSON. An error reply raises `McpError`."""
+        _ = self._dialogue
+        sent, peer = dict(params or ()), self._subscriptions
+        if meta or on_progress:
+            token = {"progressToken": 0} if on_progress else {}
+            sent["_meta"] = {**sent.get("_meta", {}), **(meta or {}), **token}
+        listener: Peer = WithProgress(peer, on_progress) if on_progress else peer
+        request = Request(method, sent, next(self._ids), None, self._declared, peer=listener)
+        if (seconds := self._timeout if timeout is None else timeout) is None:
+            return await self._chain(request)
+        with trio.move_on_after(seconds):
+            return await self._chain(request)
+        raise McpError(TIMED_OUT, f"{method} got no answer within {seconds:g} s (timeout)")
+
+    async def notify(self, method: str, params: Mapping[str, Any] | None = None) -> None:
+        """Send any notification."""
+        _ = self._dialogue
+        await self._chain(Request(method, dict(params or ())))
+
+    async def ping(self) -> None:
+        """Check that the server answers."""
+        await self.request("server/discover" if self._dialogue.modern else "ping")
+
+    async def set_log_level(self, level: LogLevel) -> None:
+        """Ask for log messages of this level and above."""
+        if not self._dialogue.modern:
+            await self.request("logging/setLevel", {"level": level})
+        self._dialogue.log_level = level
+
+    async def _list(self, method: str, field: str, read: Callable[[Json], T]) -> list[T]:
+        items: list[T] = []
+        cursors: dict[Any, None] = {}
+        params: Json = {}
+        while len(cursors) < _MAX_PAGES:
+            page = await self.request(method, params)
+            items += _read(each(read), page, field)
+            if (cursor := page.get("nextCursor")) is None:
+                return items
+            if not isinstance(cursor, str) or cursor in cursors:
+                break
+            cursors[cursor], params = None, {"cursor": cursor}
+        raise ProtocolError(f"The pages of {method} do not end")
+
+    async def list_tools(self) -> list[types.ToolInfo]:
+        """Return every tool."""
+        return await self._list("tools/list", "tools", types.ToolInfo.from_wire)
+
+    async def list_resources(self) -> list[types.ResourceInfo]:
+        """Return every resource."""
+        return await self._list("resources/list", "resources", types.ResourceInfo.from_wire)
+
+    async def list_resource_templates(self) -> list[types.TemplateInfo]:
+        """Return every resource template."""
+        read = types.TemplateInfo.from_wire
+        return await self._list("resources/templates/list", "resourceTemplates", read)
+
+    async def list_prompts(self) -> list[types.PromptInfo]:
+        """Return every prompt."""
+        return await self._list("prompts/list", "prompts", types.PromptInfo.from_wire)
+
+    async def call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        meta: Mapping[str, Any] | None = None,
+        on_progress: Callable[[Progress], Any] | None = None,
+        timeout: float | None = None,
+    ) -> ToolResult:
+        """Call a tool. A failure of the tool itself is a result with `is_error` set."""
+        params = {"name": name, "arguments": arguments or {}}
+        result = await self.request(
+            "tools/call", params, meta=meta, on_progress=on_progress, timeout=timeout
+        )
+        return _read(ToolResult.from_wire, result)
+
+    async def read_resource(
+        self, uri: str, *, timeout: float | None = None
+    ) -> list[ResourceContents]:
+        """Read a resource. On either era, "not found" is an `McpError` with the code -32002."""
+        result = await self.request("resources/read", {"uri": uri}, timeout=timeout)
+        return _read(each(ResourceContents.from_wire), result, "contents")
+
+    async def get_prompt(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> PromptResult:
+        """Fill a prompt in. Arguments that are not strings are sent as JSON text."""
+        given = {key: value for key, value in (arguments or {}).items() if value is not None}
+        params = {
+            "name": name,
+            "arguments": dict(zip(given, codec.texts(given.values()), strict=True)),
+        }
+        return _read(
+            PromptResult.from_wire, await self.request("prompts/get", params, timeout=timeout)
+        )
+
+    async def complete(
+        self,
+        argument: str,
+        value: str = "",
+        *,
+        prompt: str | None = None,
+        template: str | None = None,
+        context: Mapping[str, str] | None = None,
+    ) -> types.Completion:
+        """Get suggestions for an argument of a `prompt`, or a variable of a `template`."""
+        if (prompt is None) == (template is None):
+            raise TypeError("complete() takes either prompt= or template=")
+        by_name = {"type": "ref/prompt", "name": prompt}
+        params: Json = {
+            "ref": by_name if template is None else {"type": "ref/resource", "uri": template},
+            "argument": {"name": argument, "value": value},
+        }
+        params |= {"context": {"arguments": context}} if context else {}
+        result = await self.request("completion/complete", params)
+        return _read(types.Completion.from_wire, result, "completion")
+
+    def listen(
+        self,
+        *,
+        tools: bool = False,
+        prompts: bool = False,
+        resources: bool = False,
+        uris: Sequence[str] = (),
+    ) -> contextlib.AbstractAsyncContextManager[AsyncIterator[Notification]]:
+        """Follow changes to listings, and updates of `uris`, inside `async with`."""
+        flags = {"tools": tools, "prompts": prompts, "resources": resources}
+        lists = [f"{name}ListChanged" for name, wanted in flags.items() if wanted]
+        era = self._subscriptions.modern if self._dialogue.modern else self._subscriptions.legacy
+        return era(self._dialogue.send, lists, [uris] if isinstance(uris, str) else list(uris))
+
+
+def _read(read: Callable[[Any], T], result: Result, field: str | None = None) -> T:
+    try:
+        return read(result if field is None else result[field])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ProtocolError(f"The server's result is malformed: {error!r:.200}") from error

@@ -1,0 +1,142 @@
+"""The client's edge: finds the server's era, and from then on speaks it."""
+
+from collections.abc import Mapping
+
+import trio
+
+from mcpipe.client.errors import ProtocolError
+from mcpipe.client.link import Link
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import QUESTIONS, Peer
+from mcpipe.pipeline.request import Request, Result
+from mcpipe.pipeline.tasks import together
+from mcpipe.protocol import errors, versions
+from mcpipe.protocol.errors import McpError
+from mcpipe.protocol.jsonrpc import Json
+
+_PROBE_SECONDS = 5
+
+
+class Dialogue:
+    def __init__(
+        self, link: Link, info: Json, capabilities: Json, log_level: str | None, limits: Limits
+    ) -> None:
+        self.link = link
+        self.version = versions.MODERN[0]
+        self.modern = True
+        self.log_level = log_level
+        #: The server's capabilities, instructions and `serverInfo`.
+        self.description: Json = {}
+        self._info = info
+        self._capabilities = capabilities
+        self._limits = limits
+
+    async def open(self, version: str | None, peer: Peer) -> None:
+        """Agree on `version`, or else on the newest one that both sides have."""
+        if version in versions.MODERN:
+            await self._discover(peer)
+        elif version is not None or not await self._probe(peer):
+            await self._initialize(version or versions.LEGACY[0], peer)
+        if version not in (None, self.version):
+            problem = f"The server answered {version} with {self.version}"
+            raise McpError(errors.UNSUPPORTED_VERSION, problem)
+
+    async def _probe(self, peer: Peer) -> bool:
+        with trio.move_on_after(_PROBE_SECONDS):
+            try:
+                await self._discover(peer)
+            except McpError as error:  # Older servers have no agreed way to refuse.
+                if error.code == errors.UNAVAILABLE:
+                    raise
+            else:
+                return self.version in self.description.get("supportedVersions", ())
+        return False
+
+    async def _discover(self, peer: Peer) -> None:
+        result = await self.link.request(
+            "server/discover", self._stamped({}, self._capabilities, None), peer
+        )
+        info = result.get("_meta", {}).get(versions.SERVER_INFO_KEY)
+        self.description = {**result, "serverInfo": info or {"name": "unknown"}}
+
+    async def _initialize(self, version: str, peer: Peer) -> None:
+        self.modern = False
+        params = {"capabilities": self._capabilities, "clientInfo": self._info}
+        result = await self.link.request("initialize", {"protocolVersion": version, **params}, peer)
+        if result.get("protocolVersion") not in versions.LEGACY:
+            chosen = errors.quoted(result.get("protocolVersion"))
+            raise McpError(errors.UNSUPPORTED_VERSION, f"The server chose the version {chosen}")
+        self.version, self.description = result["protocolVersion"], result
+        await self.link.notify("notifications/initialized", {})
+        if self.log_level and "logging" in result.get("capabilities", ()):
+            await self.link.request("logging/setLevel", {"level": self.log_level}, peer)
+
+    def _stamped(self, params: Json, capabilities: Mapping[str, object], level: str | None) -> Json:
+        meta = {
+            versions.VERSION_KEY: self.version,
+            versions.CAPABILITIES_KEY: capabilities,
+            versions.CLIENT_INFO_KEY: self._info,
+        }
+        if level:
+            meta[versions.LOG_LEVEL_KEY] = level
+        return {**params, "_meta": {**meta, **params.get("_meta", {})}}
+
+    async def send(self, request: Request) -> Result:
+        """The end of the client's chain. Drives a modern call through all its rounds."""
+        method, peer = request.method, request.peer
+        if request.id is None:
+            await self.link.notify(method, request.params)
+            return {}
+        if not self.modern:
+            return await self.link.request(method, request.params, peer)
+        level = peer.log_level or self.log_level
+        first = params = self._stamped(request.params, request.client_capabilities, level)
+        for _ in range(self._limits.max_rounds + 1):
+            try:
+                result = await self.link.request(method, params, peer)
+            except McpError as error:
+                if method == "resources/read" and _is_not_found(error):
+                    raise McpError(errors.RESOURCE_NOT_FOUND, error.message, error.data) from None
+                raise
+            kind = result.pop("resultType", "complete")
+            if kind == "complete":
+                return _without_server_info(result)
+            if kind != "input_required":
+                raise ProtocolError(f"Unknown resultType {errors.quoted(kind)}")
+            params = {**first, **await _next_round(result, peer)}
+        problem = f"The server still asks after {self._limits.max_rounds} rounds (max_rounds)"
+        raise McpError(errors.LIMIT_EXCEEDED, problem)
+
+
+def _is_not_found(error: McpError) -> bool:
+    return (
+        error.code == errors.INVALID_PARAMS and isinstance(error.data, dict) and "uri" in error.data
+    )
+
+
+def _without_server_info(result: Result) -> Result:
+    if isinstance(meta := result.get("_meta"), dict):
+        meta.pop(versions.SERVER_INFO_KEY, None)
+        if not meta:
+            del result["_meta"]
+    return result
+
+
+async def _next_round(result: Result, peer: Peer) -> Json:
+    """Answer a round's questions, all at once. Return the parameters that carry the answers."""
+    answers: Json = {}
+
+    async def answer(key: str, question: Json) -> None:
+        answers[key] = await peer.ask(question["method"], question.get("params") or {}, key)
+
+    questions = result.get("inputRequests") or {}
+    if not isinstance(questions, dict) or not all(
+        isinstance(each, dict) and each.get("method") in tuple(QUESTIONS)
+        for each in questions.values()
+    ):
+        raise ProtocolError("inputRequests holds something other than questions")
+    async with together() as nursery:
+        for key, question in questions.items():
+            nursery.start_soon(answer, key, question)
+    state = {"requestState": result["requestState"]} if "requestState" in result else {}
+    return {"inputResponses": answers, **state} if answers else state

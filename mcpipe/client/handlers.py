@@ -1,0 +1,96 @@
+"""The user's side of a conversation: their handlers, in the shape of a peer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from mcpipe.client.link import LOG, PROGRESS
+from mcpipe.pipeline import tasks
+from mcpipe.pipeline.failures import logger
+from mcpipe.pipeline.peer import Peer, Relay
+from mcpipe.protocol import codec
+from mcpipe.protocol.content import Sample
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.types import (
+    Answer,
+    LogMessage,
+    Notification,
+    Progress,
+    Question,
+    Root,
+    SampleRequest,
+)
+
+Roots = Sequence[Root | str] | Callable[[], Any]
+
+
+@attrs.define(slots=False)
+class Handlers(Peer):
+    on_elicit: Callable[[Question], Any] | None
+    on_sample: Callable[[SampleRequest], Any] | None
+    roots: Roots | None
+    on_log: Callable[[LogMessage], Any] | None
+    on_notification: Callable[[Notification], Any] | None
+
+    @property
+    def capabilities(self) -> Json:
+        able: Json = {
+            "elicitation": self.on_elicit and {"form": {}, "url": {}},
+            "sampling": self.on_sample and {"tools": {}, "context": {}},
+            "roots": None if self.roots is None else {},
+        }
+        return {name: features for name, features in able.items() if features is not None}
+
+    async def ask(self, method: str, params: Json, key: str | None = None) -> Json:
+        if method == "elicitation/create" and self.on_elicit:
+            question = Question.from_wire(params)
+            return _elicit_result(question, await tasks.call(self.on_elicit, question))
+        if method == "sampling/createMessage" and self.on_sample:
+            sample = await tasks.call(self.on_sample, SampleRequest.from_wire(params))
+            return (sample if isinstance(sample, Sample) else Sample(sample)).to_wire()
+        if method == "roots/list" and self.roots is not None:
+            roots = await tasks.call(self.roots) if callable(self.roots) else self.roots
+            return {"roots": [(Root(r) if isinstance(r, str) else r).to_wire() for r in roots]}
+        return await super().ask(method, params)
+
+    async def notify(self, method: str, params: Json) -> None:
+        if method == LOG and self.on_log:
+            await _tell(self.on_log, lambda: LogMessage.from_wire(params))
+        elif self.on_notification:
+            await _tell(self.on_notification, lambda: Notification(method, params))
+
+
+class WithProgress(Relay):
+    def __init__(self, outer: Peer, on_progress: Callable[[Progress], Any]) -> None:
+        super().__init__(outer)
+        self._on_progress = on_progress
+
+    async def notify(self, method: str, params: Json) -> None:
+        if method == PROGRESS:
+            report = {key: value for key, value in params.items() if key != "progressToken"}
+            await _tell(self._on_progress, lambda: Progress.from_wire(report))
+        else:
+            await super().notify(method, params)
+
+
+async def _tell(handler: Callable[[Any], Any], read: Callable[[], Any]) -> None:
+    try:
+        await tasks.call(handler, read())
+    except Exception:  # A notification has nobody to fail to.
+        logger.exception("A notification's handler failed")
+
+
+def _elicit_result(question: Question, given: Any) -> Json:
+    """An `Answer` is sent as it is, None declines, and anything else is the accepted value."""
+    answer = given if isinstance(given, Answer) else Answer("accept", given)
+    if given is None or not answer.accepted or question.requested_schema is None:
+        return {"action": "decline" if given is None else answer.action}
+    fields = question.requested_schema.get("properties", {})
+    content = {} if answer.value is None else codec.plain(answer.value)
+    if not isinstance(content, dict):
+        if len(fields) > 1:
+            raise TypeError(f"This form has the fields {', '.join(fields)}: answer with a dict")
+        content = dict.fromkeys(fields, content)
+    defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+    return {"action": "accept", "content": defaults | content}

@@ -1,0 +1,132 @@
+"""`Client.listen`: a stream of changes, from a modern listen request or a legacy session."""
+
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+import trio
+
+from mcpipe.client.link import LISTEN
+from mcpipe.edge.hub import LIST_CHANGES
+from mcpipe.pipeline.peer import Peer, Relay
+from mcpipe.pipeline.request import Handler, Request
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol import versions
+from mcpipe.protocol.errors import McpError, ResourceNotFound
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.types import Notification
+from mcpipe.routing.methods import RESOURCE_UPDATED
+
+_UNSUBSCRIBE_SECONDS = 2
+
+
+class Subscription(Peer):
+    """An async iterator of notifications. Equal ones that have not been read yet merge."""
+
+    def __init__(self, lists: Sequence[str], uris: Sequence[str]) -> None:
+        self.acknowledged = trio.Event()
+        self.agreed: Json = {}
+        self._topics = {(LIST_CHANGES[name], None) for name in lists}
+        self._topics |= {(RESOURCE_UPDATED, uri) for uri in uris}  # type: ignore[misc]
+        self._unread: dict[tuple[str, str | None], Notification] = {}
+        self._ended = False
+        self._error: Exception | None = None
+        self._moved = trio.lowlevel.ParkingLot()
+
+    async def notify(self, method: str, params: Json) -> None:
+        uri = params.get("uri")
+        if method == "notifications/subscriptions/acknowledged":
+            self.agreed = params.get("notifications") or {}
+            self.acknowledged.set()
+        elif isinstance(uri, str | None) and (method, uri) in self._topics:
+            meta = {
+                k: v for k, v in params.get("_meta", {}).items() if k != versions.SUBSCRIPTION_KEY
+            }
+            params = {key: value for key, value in params.items() if key != "_meta"}
+            self._unread[method, uri] = Notification(
+                method, params | {"_meta": meta} if meta else params
+            )
+            self._moved.unpark_all()
+
+    def end(self, error: Exception | None = None) -> None:
+        self._ended, self._error = True, self._error or error
+        self.acknowledged.set()
+        self._moved.unpark_all()
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def __aiter__(self) -> "Subscription":
+        return self
+
+    async def __anext__(self) -> Notification:
+        await trio.lowlevel.checkpoint()
+        while not self._unread:
+            if self._ended:
+                self.check()
+                raise StopAsyncIteration
+            await self._moved.park()
+        return self._unread.pop(next(iter(self._unread)))
+
+
+class Subscriptions(Relay):
+    """Stands before the client's handlers, to copy a legacy session's changes to its listeners."""
+
+    def __init__(self, outer: Peer) -> None:
+        super().__init__(outer)
+        self.open: set[Subscription] = set()
+        self.uris: Counter[str] = Counter()
+
+    async def notify(self, method: str, params: Json) -> None:
+        for subscription in list(self.open):
+            await subscription.notify(method, params)
+        await super().notify(method, params)
+
+    @contextlib.asynccontextmanager
+    async def legacy(
+        self, send: Handler, lists: Sequence[str], uris: Sequence[str]
+    ) -> AsyncIterator[Subscription]:
+        subscription, held = Subscription(lists, uris), []
+        self.open.add(subscription)
+        try:
+            for uri in uris:
+                self.uris[uri] += 1
+                held.append(uri)
+                await send(Request("resources/subscribe", {"uri": uri}, 0))
+            yield subscription
+        finally:
+            self.open.remove(subscription)
+            self.uris -= Counter(held)
+            with (
+                trio.move_on_after(_UNSUBSCRIBE_SECONDS, shield=True),
+                contextlib.suppress(McpError),
+            ):
+                for uri in held:
+                    if uri not in self.uris:
+                        await send(Request("resources/unsubscribe", {"uri": uri}, 0))
+
+    @contextlib.asynccontextmanager
+    async def modern(
+        self, send: Handler, lists: Sequence[str], uris: Sequence[str]
+    ) -> AsyncIterator[Subscription]:
+        subscription = Subscription(lists, uris)
+        wanted: Json = dict.fromkeys(lists, True) | (
+            {"resourceSubscriptions": uris} if uris else {}
+        )
+
+        async def listen() -> None:
+            try:
+                await send(Request(LISTEN, {"notifications": wanted}, 0, peer=subscription))
+            except McpError as error:
+                subscription.end(error)
+            finally:
+                subscription.end()
+
+        async with background() as nursery:
+            nursery.start_soon(listen)
+            await subscription.acknowledged.wait()
+            subscription.check()
+            for uri in set(uris) - set(subscription.agreed.get("resourceSubscriptions", ())):
+                raise ResourceNotFound(uri)
+            yield subscription

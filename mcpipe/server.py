@@ -1,0 +1,252 @@
+"""`Server`: a registry, behind a chain of middleware, with other servers mounted in it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
+
+import trio
+
+from mcpipe.edge.connection import Wire
+from mcpipe.edge.endpoint import open_endpoint
+from mcpipe.edge.seal import Seal
+from mcpipe.edge.serve import WireChannel
+from mcpipe.edge.settings import Settings
+from mcpipe.pipeline import tasks
+from mcpipe.pipeline.caller import Identity, scope_set
+from mcpipe.pipeline.lifespan import Lifespan
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.request import Handler, Middleware, Request, Result, chain
+from mcpipe.protocol import codec, versions
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.model import present
+from mcpipe.protocol.types import Icon
+from mcpipe.registry.registry import Registry, acknowledge
+from mcpipe.registry.validation import IGNORE_UNKNOWN
+from mcpipe.routing.access import Policy
+from mcpipe.routing.mount import Mount, OnCollision, Rules, snapshot
+from mcpipe.routing.router import Router
+from mcpipe.transports import stdio
+from mcpipe.transports.stream import LineWire
+
+if TYPE_CHECKING:
+    from mcpipe.transports.asgi import App, AppOptions
+
+M = TypeVar("M", bound=Middleware)
+F = TypeVar("F", bound=Callable[[Request], Any])
+
+_ACKNOWLEDGED = ("ping", "logging/setLevel", "resources/unsubscribe", "subscriptions/listen")
+
+
+class MountOptions(TypedDict, total=False):
+    include: Collection[str] | None
+    exclude: Collection[str]
+    rename: Mapping[str, str]
+    scopes: Iterable[str]
+    on_collision: OnCollision
+
+
+class Server(Registry):
+    """An MCP server. It is also a handler: `await server(request)` runs its chain.
+
+    When it is mounted, `protocol_versions`, `page_size`, `secret`, `debug` and most `limits` are
+    those of the outermost server.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        version: str = "0.0.0",
+        title: str | None = None,
+        description: str | None = None,
+        instructions: str | None = None,
+        icons: Sequence[Icon] | None = None,
+        website_url: str | None = None,
+        experimental: Mapping[str, Any] | None = None,
+        lifespan: Callable[..., Any] | None = None,
+        middleware: Iterable[Middleware] = (),
+        protocol_versions: Iterable[str] = versions.ALL,
+        page_size: int | None = None,
+        cache_ttl: float = 0,
+        ignore_unknown_arguments: bool = False,
+        implied_scopes: Callable[[frozenset[str]], Iterable[str]] | None = None,
+        hide_forbidden: bool = False,
+        secret: str | bytes | Sequence[str | bytes] | None = None,
+        limits: Limits | None = None,
+        debug: bool = False,
+    ) -> None:
+        limits = limits or Limits()
+        info = present(name=name, version=version, title=title, description=description)
+        self.name = name
+        self.instructions = instructions
+        self.settings = Settings(
+            info=codec.plain(info | present(icons=icons, websiteUrl=website_url)),
+            limits=limits,
+            seal=Seal(secret),
+            debug=debug,
+            page_size=page_size,
+            versions=tuple(sorted(scope_set(protocol_versions), reverse=True)),
+        )
+        self.threads = trio.CapacityLimiter(limits.max_threads)
+        self.lifespan = Lifespan(name, _opener(lifespan, self), limits.drain_timeout)
+        catalogue = Router(self, Policy(implied_scopes, hide_forbidden), max(0, cache_ttl))
+        catalogue.declared = codec.plain(present(experimental=experimental))
+        catalogue.responders |= dict.fromkeys(_ACKNOWLEDGED, acknowledge)
+        catalogue.responders |= dict.fromkeys(("initialize", "server/discover"), self._describe)
+        super().__init__(catalogue, ignore_unknown_arguments=ignore_unknown_arguments)
+        self._adjusts = implied_scopes is not None or ignore_unknown_arguments
+        self._info_provider: Callable[[Request], Any] | None = None
+        self.middleware: tuple[Middleware, ...] = ()
+        self.use(*middleware)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+    def __call__(self, request: Request) -> Awaitable[Result]:
+        router: Any = request.catalogue
+        if router is None or router.owner is not self or self._adjusts:
+            # An import arrives with its own, frozen copy of our catalogue.
+            own = router if router is not None and router.owner is self else self.catalogue
+            request = own.entered(request)
+            if self._ignore_unknown_arguments:
+                request.state[IGNORE_UNKNOWN] = True
+        return self._chain(request)
+
+    def use(self, *middleware: M) -> M | None:
+        """Append middleware to the chain; the first is outermost. It also works as a decorator."""
+        for layer in middleware:
+            if not callable(layer) or isinstance(layer, type):
+                raise TypeError(f"Middleware is a function or an instance, not {layer!r}")
+        self.middleware += middleware
+        opaque = not all(getattr(layer, "transparent", False) for layer in self.middleware)
+        self._chain = chain([_private] * opaque + list(self.middleware), _dispatch)
+        return middleware[0] if len(middleware) == 1 else None
+
+    def mount(
+        self, child: Server, prefix: str | None = None, **options: Unpack[MountOptions]
+    ) -> None:
+        """Serve what `child` serves, now and later, through its middleware and under `prefix`.
+
+        `include` and `exclude` take the child's own names and URIs, or `*` patterns. `rename` maps
+        a child's tool or prompt to its whole new name. `scopes` are needed for everything in it.
+        """
+        self._attach(child, prefix, options, frozen=False)
+
+    def import_server(
+        self, child: Server, prefix: str | None = None, **options: Unpack[MountOptions]
+    ) -> None:
+        """Mount what `child` has right now. Its middleware and lifespan run all the same."""
+        self._attach(child, prefix, options, frozen=True)
+
+    def _attach(
+        self, child: Server, prefix: str | None, options: MountOptions, *, frozen: bool
+    ) -> None:
+        if not isinstance(child, Server):
+            raise TypeError(f"Mount a Server or a Proxy, and then its prefix; got {child!r}")
+        rules = Rules(prefix=prefix or None, **options)
+        view = snapshot(child.catalogue) if frozen else child.catalogue
+        Mount(self.catalogue, child, view, rules).attach()
+
+    def unmount(self, mounted: Server | str) -> None:
+        """Remove every mount and import of a child, or under a prefix. Running calls finish."""
+        mounts = [source for source in self.catalogue.sources if isinstance(source, Mount)]
+        chosen = [mount for mount in mounts if mounted in (mount.child, mount.rules.prefix)]
+        if not chosen:
+            raise KeyError(f"{mounted!r} is not mounted on {self.name!r}")
+        for mount in chosen:
+            mount.detach()
+
+    def provide_info(self, provider: F) -> F:
+        """Let `provider(request)` override name, title, version or instructions, with a dict."""
+        self._info_provider = provider
+        return provider
+
+    async def _describe(self, request: Request, _: None) -> Result:
+        own = await tasks.call(self._info_provider, request) if self._info_provider else None
+        info: Json = {"instructions": self.instructions, **self.settings.info, **(own or {})}
+        return present(
+            instructions=info.pop("instructions"),
+            capabilities=await self.catalogue.capabilities(request),
+            serverInfo=info,
+        )
+
+    def asgi(self, **options: Unpack[AppOptions]) -> App:
+        """Return an ASGI app that serves Streamable HTTP at `path`, by default "/mcp"."""
+        from mcpipe.transports.asgi import App  # A server on stdio never pays for HTTP.
+
+        return App(self, self.settings, **options)
+
+    async def serve(
+        self, stream: trio.abc.Stream | None = None, *, identity: Identity | None = None
+    ) -> None:
+        """Serve one client, over a trio stream or else over stdio, until its input ends."""
+        limit = self.settings.limits.max_message_bytes
+        async with contextlib.AsyncExitStack() as stack:
+            if stream is None:
+                wire = await stack.enter_async_context(stdio.open_stdio(limit))
+            else:
+                wire = LineWire(stream, await stack.enter_async_context(stream), limit)
+            await self._serve_wire(wire, identity)
+
+    async def _serve_wire(self, wire: Wire, identity: Identity | None) -> None:
+        async with open_endpoint(self, self.settings) as endpoint:
+            await WireChannel(endpoint, wire, identity).run()
+
+    async def serve_http(
+        self,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
+        **options: Unpack[AppOptions],
+    ) -> None:
+        """Serve HTTP inside a trio program. With `nursery.start`, you get the endpoint's URL."""
+        from mcpipe.transports import runner
+
+        await runner.serve(self.asgi(**options), host, port, task_status=task_status)
+
+    def run(
+        self,
+        transport: Literal["stdio", "http"] = "stdio",
+        *,
+        identity: Identity | None = None,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        **options: Unpack[AppOptions],
+    ) -> None:
+        """Serve until stopped. `identity` is the caller on stdio; the rest is for HTTP."""
+        if transport == "stdio" and not options:
+            trio.run(functools.partial(self.serve, identity=identity))
+        elif transport == "http" and identity is None:
+            from mcpipe.transports import runner
+
+            runner.run(self.asgi(**options), host, port)
+        else:
+            raise ValueError('Use run(identity=...) for stdio, or run("http", auth=..., ...)')
+
+
+def _dispatch(request: Request) -> Awaitable[Result]:
+    router: Any = request.catalogue
+    return router.dispatch(request)  # type: ignore[no-any-return]
+
+
+async def _private(request: Request, call_next: Handler) -> Result:
+    """Unless a middleware is marked `transparent`, it may answer each caller differently."""
+    result = await call_next(request)
+    if type(result) is dict and "cacheScope" in result:
+        return {**result, "cacheScope": "private"}
+    return result
+
+
+def _opener(lifespan: Callable[..., Any] | None, server: Server) -> Callable[[], Any]:
+    """Take a context manager's factory or an async generator, with or without a parameter."""
+    if lifespan is None:
+        return contextlib.nullcontext
+    wants_server = bool(inspect.signature(lifespan).parameters)
+    if inspect.isasyncgenfunction(lifespan):
+        lifespan = contextlib.asynccontextmanager(lifespan)
+    return functools.partial(lifespan, server) if wants_server else lifespan
