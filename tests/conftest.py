@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mcpipe import Client
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+LEGACY, MODERN = "2025-11-25", "2026-07-28"
+
+
+@pytest.fixture(params=[LEGACY, MODERN], ids=["legacy", "modern"])
+def era(request):
+    return request.param
+
+
+@pytest.fixture
+def connect(era):
+    """`Client`, once for each era."""
+    return functools.partial(Client, protocol_version=era)
