@@ -60,6 +60,9 @@ class Peer:
         """While serving `resources/subscribe`: have `release` called when the subscription ends."""
         release()
 
+    def pin(self) -> None:
+        """Say that the call's later rounds must reach this process, which holds part of it."""
+
     def close_stream(self) -> None:
         """End the response stream, if the client can resume it. The call goes on."""
 
@@ -99,6 +102,9 @@ class Relay(Peer):
 
     def on_unsubscribe(self, release: Callable[[], None]) -> None:
         self.outer.on_unsubscribe(release)
+
+    def pin(self) -> None:
+        self.outer.pin()
 
     def close_stream(self) -> None:
         self.outer.close_stream()

@@ -40,6 +40,16 @@ class Catalogue(Protocol):
     async def find(self, request: "Request") -> Target:
         """Return the request's target, or raise what the call would: unknown, or forbidden."""
 
+    def call(self, request: "Request") -> Awaitable[Result]:
+        """Run a request through the server's whole chain."""
+
+
+class Crossing(Protocol):
+    """A mount that a request has passed."""
+
+    def tool_outside(self, name: str) -> str | None:
+        """Return what the parent calls the child's tool, or None if it does not show it."""
+
 
 @attrs.frozen(slots=False, eq=False)  # Without slots, both creating and copying one are faster.
 class Request:
@@ -57,6 +67,8 @@ class Request:
     catalogue: Catalogue | None = attrs.field(default=None, repr=False)
     #: Shared by every middleware, mount and handler that the request passes.
     state: dict[Any, Any] = attrs.field(factory=dict, repr=False)
+    #: Under a mount: that mount, and the request as the parent had it.
+    came_from: "tuple[Crossing, Request] | None" = attrs.field(default=None, repr=False)
 
     @property
     def meta(self) -> Json:
@@ -88,6 +100,22 @@ class Request:
     def round(self) -> int:
         """Which run of the call this is, from 1."""
         return self.peer.round
+
+    def outward(self, tool: str) -> str | None:
+        """Return a tool's name on the outermost server, or None if a mount leaves it out."""
+        if self.came_from is None:
+            return tool
+        mount, outer = self.came_from
+        name = mount.tool_outside(tool)
+        return None if name is None else outer.outward(name)
+
+    def root(self, inner: "Request") -> Awaitable[Result]:
+        """Run `inner` through the outermost server's chain, as the caller whom that server saw."""
+        if self.came_from is not None:
+            return self.came_from[1].root(inner)
+        if self.catalogue is None:
+            raise RuntimeError("This request is not being served by a server")
+        return self.catalogue.call(inner.replace(identity=self.identity, came_from=None))
 
     def replace(self, **changes: Any) -> "Request":
         """Do what `attrs.evolve` does, several times faster."""

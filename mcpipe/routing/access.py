@@ -28,6 +28,7 @@ class Guard:
     scopes: frozenset[str]
     policy: Policy
     inner: "Guard | None"
+    owner: str | None = None  # If set, only the identity with this key is admitted.
 
     @property
     def required(self) -> frozenset[str]:
@@ -37,10 +38,12 @@ class Guard:
     def hides(self) -> bool:
         return self.policy.hide or (self.inner is not None and self.inner.hides)
 
-    def _admits(self, granted: frozenset[str]) -> bool:
+    def admits(self, key: str, granted: frozenset[str]) -> bool:
         granted = self.policy.expand(granted)
-        return self.scopes <= granted and (self.inner is None or self.inner._admits(granted))
+        if self.owner not in (None, key) or not self.scopes <= granted:
+            return False
+        return self.inner is None or self.inner.admits(key, granted)
 
 
 def permits(guard: Guard | None, identity: Identity | None) -> bool:
-    return guard is None or (identity is not None and guard._admits(identity.scopes))
+    return guard is None or (identity is not None and guard.admits(identity.key, identity.scopes))

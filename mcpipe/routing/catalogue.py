@@ -37,6 +37,7 @@ class Entry:
     guard: Guard | None = None
     source: str | None = None
     checker: Checker | None = None
+    guessed: bool = False  # Nothing lists it, but the backend behind `via` may serve it.
 
     def arguments(self, request: Request) -> Json:
         return request.arguments if self.checker is None else self.checker.check(request)

@@ -47,9 +47,11 @@ class Rules:
         if isinstance(patterns, str):
             raise TypeError(f"{field.name}= takes a list of names, such as [{patterns!r}]")
 
-    def shows(self, name: str) -> bool:
-        included = self.include is None or _matches(name, self.include)
-        return included and not _matches(name, self.exclude)
+    def shows(self, *names: str) -> bool:
+        """Judge an entry by its name or, where a template matched a URI, by both."""
+        if self.include is not None and not any(_matches(name, self.include) for name in names):
+            return False
+        return not self.exclude or not any(_matches(name, self.exclude) for name in names)
 
     def outward(self, kind: Kind, name: str) -> str:
         if kind.naming == "name" and name in self.rename:
@@ -148,7 +150,7 @@ class Mount(Source, Watcher):
 
     def _lift(self, entry: Entry, inner: str | None = None) -> Entry | None:
         """Return a child's entry as the parent sees it, or None if the rules leave it out."""
-        if not self.rules.shows(entry.name):
+        if not self.rules.shows(entry.name, inner or entry.name):
             return None
         name = self.rules.outward(entry.kind, entry.name)
         key = entry.kind.key
@@ -161,7 +163,13 @@ class Mount(Source, Watcher):
             guard=self._around(entry.guard),
             source=f"{self._label}/{entry.source}" if entry.source else self._label,
             checker=entry.checker,
+            guessed=entry.guessed,
         )
+
+    def tool_outside(self, name: str) -> str | None:
+        outside = self.rules.outward(TOOLS, name)
+        holder = self.parent.get(TOOLS, outside)
+        return outside if self.rules.shows(name) and (not holder or holder.via is self) else None
 
     def _around(self, guard: Guard | None) -> Guard | None:
         return self.parent.policy.guard(self.rules.scopes, guard)
@@ -204,6 +212,8 @@ class Mount(Source, Watcher):
             if self._guard is None or permits(self._guard, request.identity):
                 raise
             return Entry(kind, name, {}, via=self, inner=inner, guard=self._guard)
+        if found and found.guessed and self.rules.prefix and inner == name:
+            return None  # No prefix says that it is meant for this child.
         entry = found and self._lift(found, inner)
         holder = entry and self.parent.get(entry.kind, entry.name)
         return entry if holder is None or holder.via is self else None
@@ -217,7 +227,8 @@ class Mount(Source, Watcher):
         try:
             if not lifespan.running:
                 await lifespan.started()
-            result = await self.child(request.replace(params=params, catalogue=self.view))
+            inside = request.replace(params=params, catalogue=self.view, came_from=(self, request))
+            result = await self.child(inside)
         except McpError as error:
             if error.code == RESOURCE_NOT_FOUND and error.data == {"uri": entry.inner}:
                 raise ResourceNotFound(method.target(request.params)[1]) from None

@@ -75,6 +75,9 @@ class Router(Catalogue):
             identity = attrs.evolve(identity, scopes=self.policy.expand(identity.scopes))
         return request.replace(catalogue=self, identity=identity)
 
+    def call(self, request: Request) -> Awaitable[Result]:
+        return self.owner(request.replace(catalogue=self))
+
     async def dispatch(self, request: Request) -> Result:
         method = self.methods.get(request.method)
         if method is None:
@@ -223,14 +226,15 @@ def merged(one: Json, other: Json) -> Json:
 
 
 async def _first(sources: list[Source], kind: Kind, name: str, request: Request) -> Entry | None:
-    """Ask sources in turn. One that cannot tell decides only if no other has the name."""
-    doubt = None
+    """Ask sources in turn. One that guesses, or cannot tell, decides only if none has the name."""
+    doubt = guess = None
     for source in list(sources):
         try:
-            if entry := await source.resolve(kind, name, request):
+            if (entry := await source.resolve(kind, name, request)) and not entry.guessed:
                 return entry
+            guess = guess or entry
         except McpError as error:
             doubt = doubt or error
-    if doubt:
+    if doubt and not guess:
         raise doubt
-    return None
+    return guess
