@@ -50,7 +50,7 @@ class Connection:
         self._wire = wire
         self._serve = serve
         self._limits = limits
-        self._reading = trio.CancelScope()
+        self._receiving: trio.CancelScope | None = None
         self._inbox: deque[Frame] = deque()
         self._in_flight = 0
         self._backlog: deque[tuple[Incoming, int]] = deque()
@@ -77,7 +77,8 @@ class Connection:
 
     def stop(self, reason: McpError | None = None) -> None:
         """Read no more. With a `reason`, also cancel what is running."""
-        self._reading.cancel()
+        if self._receiving:
+            self._receiving.cancel()
         self.ended.set()
         if reason:
             self.exchange.abort(reason)
@@ -89,32 +90,47 @@ class Connection:
         self._workers.cancel_scope.relative_deadline = _STALL_SECONDS
 
     async def _read(self) -> None:
-        while self._inbox or await self._refill():
-            data = self._inbox.popleft()
-            message = self._parse(data) if isinstance(data, bytes) else data
-            if type(message) is Reply:
-                self.exchange.settle(message)
-                continue
-            if type(message) is Call and message.method == jsonrpc.CANCELLED:
-                self._cancel(message.params.get("requestId"))
-            if self._in_flight >= self._limits.max_in_flight:
-                await self._postpone(message, len(data) if isinstance(data, bytes) else 0)
-            elif await self._work(message):
-                return
-        self.ended.set()
+        # One cancel scope for many reads, as it costs about as much as a quick call.
+        while self._inbox or not self.ended.is_set():
+            with trio.CancelScope() as scope:
+                while not scope.cancel_called:
+                    if self._inbox:
+                        if await self._take(self._inbox.popleft()):
+                            return
+                    elif self.ended.is_set():
+                        break
+                    else:
+                        await self._refill(scope)
         self.exchange.hang_up(McpError(UNAVAILABLE, "The connection was closed"))
 
-    def _parse(self, data: bytes) -> Incoming:
-        return jsonrpc.parse(data, self._limits.max_depth, self._limits.max_batch)
+    async def _refill(self, scope: trio.CancelScope) -> None:
+        self._receiving = scope
+        try:
+            self._inbox.extend(await self._wire.receive())
+            if not self._inbox:
+                self.ended.set()
+        except _BROKEN:
+            self.stop(McpError(UNAVAILABLE, "The connection broke"))
+        finally:
+            self._receiving = None
 
-    async def _refill(self) -> bool:
-        if not self.ended.is_set():
-            with trio.CancelScope() as self._reading:
-                try:
-                    self._inbox.extend(await self._wire.receive())
-                except _BROKEN:
-                    self.stop(McpError(UNAVAILABLE, "The connection broke"))
-        return bool(self._inbox)
+    async def _take(self, frame: Frame) -> bool:
+        """Deal with one message. Say whether another task is the reader now."""
+        limits = self._limits
+        message: Incoming
+        if isinstance(frame, bytes):
+            message, size = jsonrpc.parse(frame, limits.max_depth, limits.max_batch), len(frame)
+        else:
+            message, size = frame, 0
+        if type(message) is Reply:
+            self.exchange.settle(message)
+            return False
+        if type(message) is Call and message.method == jsonrpc.CANCELLED:
+            self._cancel(message.params.get("requestId"))
+        if self._in_flight < limits.max_in_flight:
+            return await self._work(message)
+        await self._postpone(message, size)
+        return False
 
     async def _work(self, message: Incoming) -> bool:
         """Serve a message, then any backlog. Say whether another task is the reader now."""

@@ -120,9 +120,7 @@ class Request:
     def replace(self, **changes: Any) -> "Request":
         """Do what `attrs.evolve` does, several times faster."""
         copy = object.__new__(Request)
-        fields = copy.__dict__
-        fields.update(self.__dict__)
-        fields.update(changes)
+        object.__setattr__(copy, "__dict__", fields := self.__dict__ | changes)
         if len(fields) != len(self.__dict__):
             raise TypeError(f"Request has no field {fields.keys() - self.__dict__.keys()}")
         return copy

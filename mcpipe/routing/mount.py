@@ -235,8 +235,7 @@ class Mount(Source, Watcher):
             raise
         finally:
             lifespan.release()
-        renamed: Result = names.rename(result, method.renames, self.rules.outward)
-        return renamed
+        return names.rename(result, method.renames, self.rules.outward) if result else result
 
     async def listing(self, method: Method, request: Request) -> Result:
         kind = method.lists

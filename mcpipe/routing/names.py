@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from mcpipe.pipeline.failures import logger
+from mcpipe.protocol.jsonrpc import Json
 from mcpipe.routing.methods import Fields, Kind
+
+Outward: TypeAlias = Callable[[Kind, str], str]
 
 PREFIX = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -59,26 +62,21 @@ def possible_prefixes(kind: Kind, name: str) -> list[str] | None:
     return None
 
 
-def rename(value: Any, where: Fields, outward: Callable[[Kind, str], str]) -> Any:
+def rename(result: Json, where: Fields, outward: Outward) -> Json:
     """Rename the fields that `where` names. Copies what it changes, and nothing else."""
-    changed = value
-    if type(value) is dict:
-        for key, below in where.items():
-            if (old := value.get(key)) is None:
-                continue
-            if type(below) is dict:
-                new = rename(old, below, outward)
-            else:
-                new = outward(below, old) if type(old) is str else old
-            if new is not old:
-                changed = {**changed, key: new}
-    elif type(value) is list and (below := where.get("*")):
-        for index, old in enumerate(value):
-            if type(below) is dict:
-                new = rename(old, below, outward)
-            else:
-                new = outward(below, old) if type(old) is str else old
-            if new is not old:
-                changed = list(value) if changed is value else changed
-                changed[index] = new
-    return changed
+    for key in where:
+        old = result.get(key)
+        if type(old) is list and type(below := where[key]) is dict and (each := below.get("*")):
+            for item in old:  # Most results hold nothing to rename, and only pass this loop.
+                if type(item) is not dict or type(each) is Kind or not item.keys().isdisjoint(each):
+                    result = {**result, key: [_renamed(one, each, outward) for one in old]}
+                    break
+        elif old is not None:
+            result = {**result, key: _renamed(old, where[key], outward)}
+    return result
+
+
+def _renamed(value: Any, where: Fields | Kind, outward: Outward) -> Any:
+    if isinstance(where, Kind):
+        return outward(where, value) if type(value) is str else value
+    return rename(value, where, outward) if type(value) is dict else value

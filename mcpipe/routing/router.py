@@ -15,7 +15,7 @@ from mcpipe.protocol.jsonrpc import Json
 from mcpipe.routing import names
 from mcpipe.routing.access import Policy, permits
 from mcpipe.routing.catalogue import Catalogue, Entry, Source
-from mcpipe.routing.methods import CORE, METHODS, RESOURCES, TEMPLATES, Kind, Method
+from mcpipe.routing.methods import CORE, METHODS, RESOURCES, TEMPLATES, Kind, Method, Route
 
 # Serves a method on this server. It gets the request's target; a listing has none.
 Responder: TypeAlias = Callable[[Request, Any], Awaitable[Result]]
@@ -78,28 +78,39 @@ class Router(Catalogue):
     def call(self, request: Request) -> Awaitable[Result]:
         return self.owner(request.replace(catalogue=self))
 
-    async def dispatch(self, request: Request) -> Result:
+    def dispatch(self, request: Request) -> Awaitable[Result]:
         method = self.methods.get(request.method)
         if method is None:
             if responder := self.responders.get(request.method):
-                return await responder(request, None)
+                return responder(request, None)
             method = Method(name=request.method)
         if method.lists is not None:
-            return await self._list(method, method.lists, request)
+            return self._list(method, method.lists, request)
         route, name = method.target(request.params)
         entry = self._held[route.kind].get(name)
         if entry is None or entry.guard is not None:
-            try:
-                entry = await self._admit(route.kind, name, request)
-            except McpError:
-                if request.id is None:  # A notification that nobody wants is no failure.
-                    return {}
-                raise
+            return self._admit_and_serve(method, route, name, request)
+        return self._serve(method, route, entry, request)
+
+    async def _admit_and_serve(
+        self, method: Method, route: Route, name: str, request: Request
+    ) -> Result:
+        try:
+            entry = await self._admit(route.kind, name, request)
+        except McpError:
+            if request.id is None:  # A notification that nobody wants is no failure.
+                return {}
+            raise
+        return await self._serve(method, route, entry, request)
+
+    def _serve(
+        self, method: Method, route: Route, entry: Entry, request: Request
+    ) -> Awaitable[Result]:
         if entry.via is not None:
-            return await entry.via.forward(method, route, entry, request)
+            return entry.via.forward(method, route, entry, request)
         if (responder := self.responders.get(method.name)) is None:
             raise METHODS.unknown(method.name)
-        return await responder(request, entry)
+        return responder(request, entry)
 
     def peek(self, request: Request) -> Entry | None:
         try:
