@@ -1,0 +1,121 @@
+"""One flat object of arguments for an operation's parameters and body fields."""
+
+from collections import Counter
+from collections.abc import Container
+from typing import Any
+
+import attrs
+
+from mcpipe.openapi import media, naming
+from mcpipe.openapi.bodies import Body
+from mcpipe.openapi.document import field
+from mcpipe.openapi.operations import TOKEN, VARIABLE, Operation
+from mcpipe.openapi.shapes import Shape, Shapes
+from mcpipe.openapi.styles import STYLES, Style
+from mcpipe.protocol.errors import quoted
+from mcpipe.protocol.jsonrpc import Json
+
+MAX_BODY_FIELDS = 256
+
+# OpenAPI says to ignore the first three as parameters. The others steer the request itself.
+_RESERVED_HEADERS = frozenset(
+    {"accept", "content-type", "authorization", "proxy-authorization", "cookie", "host", "te"}
+    | {"content-length", "transfer-encoding", "connection", "upgrade", "expect", "accept-encoding"}
+)
+
+
+@attrs.frozen
+class Slot:
+    """Where an argument goes. Beside OpenAPI's locations there are "body" and "field"."""
+
+    place: str
+    name: str
+    schema: Any
+    required: bool
+    style: Style = attrs.Factory(Style)
+    #: Set where the parameter is written as this media type, in place of a style.
+    content: str | None = None
+
+
+class Arguments:
+    """`configured` holds the (location, lower-case name) of what credentials fill in."""
+
+    def __init__(
+        self, operation: Operation, shapes: Shapes, configured: Container[tuple[str, str]]
+    ) -> None:
+        self._operation = operation
+        self.body: Body | None = None
+        #: The schema of arguments that have no slot. They go into the body.
+        self.others: Any = False
+        #: The fields that a body needs, if one is sent at all.
+        self.needed: list[str] = []
+        declared = [self._slot(parameter) for parameter in operation.parameters()]
+        in_path = {slot.name: slot for slot in declared if slot.place == "path"}
+        slots = [
+            in_path.get(name) or Slot("path", name, {"type": "string"}, True, Style("simple"))
+            for name in dict.fromkeys(VARIABLE.findall(operation.path))
+        ]
+        slots += [
+            slot
+            for slot in declared
+            if slot.place != "path"
+            and (slot.place, slot.name.lower()) not in configured
+            and not (slot.place == "header" and slot.name.lower() in _RESERVED_HEADERS)
+        ]
+        self.slots = _named(slots + self._body_slots(shapes))
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(
+            {"type": "object"},
+            {name: slot.schema for name, slot in self.slots.items()},
+            [name for name, slot in self.slots.items() if slot.required],
+            {"additionalProperties": self.others},
+        )
+
+    def _slot(self, parameter: Json) -> Slot:
+        place, name = field(parameter, "in", ""), field(parameter, "name", "")
+        if place not in (*STYLES, "querystring") or not name:
+            raise ValueError(f"the parameter {quoted(name)} cannot be in {quoted(place)}")
+        if place in ("header", "cookie") and not TOKEN.fullmatch(name):
+            raise ValueError(f"{quoted(name)} is not a valid {place} name")
+        holder, kind = parameter, None
+        if content := field(parameter, "content", dict[str, Any]()):
+            kind = media.best(content)
+            holder = self._operation.document.resolved(content[kind] or {}, "a media type")
+        schema = _described(holder.get("schema", {}), field(parameter, "description", ""))
+        style = Style.read(parameter, place) if place in STYLES else Style()
+        required = place == "path" or parameter.get("required") is True
+        return Slot(place, name, schema, required, style, kind)
+
+    def _body_slots(self, shapes: Shapes) -> list[Slot]:
+        document = self._operation.document
+        source = document.resolved(self._operation.own.get("requestBody") or {}, "a request body")
+        if not source.get("content"):
+            return []
+        body = self.body = Body(document, shapes, source)
+        shape = body.shape
+        if shape is None or shape.alternatives or not 0 < len(shape.properties) <= MAX_BODY_FIELDS:
+            return [Slot("body", "body", _described(body.schema, body.description), body.required)]
+        properties, self.needed = shapes.fields(shape, "readOnly")
+        self.others = shape.below.get("additionalProperties", False)
+        return [
+            Slot("field", name, properties.get(name, {}), body.required and name in self.needed)
+            for name in dict.fromkeys([*properties, *self.needed])
+        ]
+
+
+def _described(schema: Any, description: str) -> Json:
+    return {"allOf": [schema], **({"description": description} if description else {})}
+
+
+def _named(slots: list[Slot]) -> dict[str, Slot]:
+    """Where names clash, the body keeps its own and a parameter becomes, say, `id__path`."""
+    uses = Counter(naming.safe(slot.name) for slot in slots)
+    named: dict[str, Slot] = {}
+    for slot in slots:
+        name = naming.safe(slot.name)
+        if uses[name] > 1 and slot.place not in ("body", "field"):
+            name = f"{name}__{slot.place}"
+        named[naming.unique(name, named)] = slot
+    return named

@@ -1,0 +1,157 @@
+"""A request body: the schema that a caller sees, and the bytes that the API gets."""
+
+import base64
+from typing import Any
+
+import attrs
+import httpx2
+
+from mcpipe.openapi import media, styles
+from mcpipe.openapi.document import Document, field
+from mcpipe.openapi.shapes import Shape, Shapes
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import quoted
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.registry.validation import invalid
+
+_TEXT = {"type": "string"}
+_FILE = {
+    "description": "A file: its text, or an object with either `text` or `base64`.",
+    "anyOf": [
+        _TEXT,
+        {
+            "type": "object",
+            "properties": dict.fromkeys(("text", "base64", "filename", "content_type"), _TEXT),
+            "additionalProperties": False,
+        },
+    ],
+}
+
+
+class Body:
+    def __init__(self, document: Document, shapes: Shapes, source: Json) -> None:
+        content = field(source, "content", dict[str, Any]())
+        offered = media.best(content)
+        described = document.resolved(content[offered] or {}, "a media type")
+        self.required = source.get("required") is True
+        self.description = field(source, "description", "")
+        self.schema: Any = described.get("schema", {})
+        self._shapes = shapes
+        self._files: set[str] = set()
+        self._encoding = {
+            name: document.resolved(each, "an encoding")
+            for name, each in field(described, "encoding", dict[str, Any]()).items()
+        }
+        self._styles = {k: styles.Style.read(v, "query") for k, v in self._encoding.items()}
+        shape = shapes.of(self.schema)
+        structured = bool(shape.properties) or not {"object", "array"}.isdisjoint(shape.types)
+        if "*" in offered:
+            offered = "application/json" if structured or media.is_json(offered) else media.BINARY
+        self._type = offered
+        #: The body's shape, where its fields may stand as arguments of their own.
+        self.shape: Shape | None = None
+        if media.is_json(offered):
+            self.shape = shape
+        elif media.essence(offered) in (media.FORM, media.MULTIPART):
+            self.schema = self._form_schema(shape)
+            self.shape = shapes.of(self.schema)
+        elif offered.lower().startswith("multipart/"):
+            raise ValueError(f"a body of type {quoted(offered)} is not supported")
+        elif media.is_text(offered):
+            self.schema = self.schema if shape.types == ["string"] else _TEXT
+            self.description = f"{self.description} Sent as {offered}.".lstrip()
+        else:
+            self.schema = _FILE
+
+    def _form_schema(self, shape: Shape) -> Json:
+        if media.essence(self._type) == media.FORM:
+            return {"allOf": [self.schema], "type": "object"}
+        properties, required = self._shapes.fields(shape, "readOnly")
+        for name, schema in properties.items():
+            part = self._shapes.of(schema)
+            many = "array" in part.types
+            if _is_file(self._shapes.of(part.below.get("items")) if many else part):
+                self._files.add(name)
+                properties[name] = {"type": "array", "items": _FILE} if many else _FILE
+                if about := part.keywords.get("description"):
+                    properties[name] = {**properties[name], "title": about}
+        own = {"properties": properties, "required": required, "anyOf": shape.alternatives}
+        return {"type": "object", **shape.below, **own}
+
+    def encode(self, value: Any) -> tuple[str, bytes]:
+        """Return the content type and the content."""
+        if media.is_json(self._type):
+            return self._type, codec.encode(value)
+        if media.essence(self._type) == media.FORM:
+            return self._type, self.form(value).encode()
+        if media.essence(self._type) == media.MULTIPART:
+            return self._multipart(value)
+        file = _File.read("body", value)
+        if media.is_text(self._type):
+            return f"{media.essence(self._type)}; charset=utf-8", file.data
+        return file.content_type or self._type, file.data
+
+    def form(self, fields: Json) -> str:
+        pairs = []
+        for name, value in fields.items():
+            if value is None:
+                continue
+            if self._encoding.get(name, {}).keys() & {"style", "explode"}:
+                pairs += self._styles[name].pairs(name, value)
+            else:
+                pairs += [(name, styles.escape(styles.text_of(v))) for v in self._each(name, value)]
+        return styles.query_string(pairs)
+
+    def _each(self, name: str, value: Any) -> list[Any]:
+        whole = name not in self._files and media.is_json(self._declared(name) or "")
+        return value if isinstance(value, list) and not whole else [value]
+
+    def _declared(self, name: str) -> str | None:
+        first = str(self._encoding.get(name, {}).get("contentType", "")).partition(",")[0]
+        return first if first and "*" not in first else None
+
+    def _multipart(self, fields: Json) -> tuple[str, bytes]:
+        parts: list[tuple[str, tuple[str | None, bytes, str | None]]] = []
+        for name, value in fields.items():
+            declared = self._declared(name)
+            for item in [] if value is None else self._each(name, value):
+                if name in self._files:
+                    file = _File.read(name, item)
+                    parts.append((name, (file.name, file.data, file.content_type or declared)))
+                else:
+                    implied = "application/json" if isinstance(item, dict | list) else None
+                    parts.append((name, (None, styles.text_of(item).encode(), declared or implied)))
+        if not parts:
+            return f"{media.MULTIPART}; boundary=empty", b"--empty--\r\n"
+        request = httpx2.Request("POST", "/", files=parts)
+        return request.headers["content-type"], request.read()
+
+
+def _is_file(shape: Shape) -> bool:
+    keywords = shape.keywords
+    raw = "contentMediaType" in keywords and "contentEncoding" not in keywords
+    return keywords.get("format") == "binary" or (raw and not shape.properties)
+
+
+@attrs.frozen
+class _File:
+    data: bytes
+    name: str
+    content_type: str | None = None
+
+    @classmethod
+    def read(cls, argument: str, value: Any) -> "_File":
+        if not isinstance(value, dict):
+            return cls(styles.text_of(value).encode(), argument)
+        given = {key: styles.text_of(item) for key, item in value.items()}
+        if ("text" in given) == ("base64" in given):
+            raise invalid([f"{argument}: needs either text or base64"])
+        kind = given.get("content_type", "")
+        if not (kind.isascii() and kind.isprintable()):
+            raise invalid([f"{argument}.content_type: is not a media type"])
+        try:
+            data = base64.b64decode("".join(given.get("base64", "").split()), validate=True)
+        except ValueError:
+            raise invalid([f"{argument}.base64: is not valid base64"]) from None
+        data = data or given.get("text", "").encode()
+        return cls(data, given.get("filename") or argument, kind.strip() or None)

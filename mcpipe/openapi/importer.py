@@ -1,0 +1,133 @@
+"""`from_openapi`."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import httpx2
+
+from mcpipe.openapi import media, naming, network, operations
+from mcpipe.openapi.api import Api
+from mcpipe.openapi.arguments import Arguments
+from mcpipe.openapi.credentials import Credentials, Source
+from mcpipe.openapi.document import Document, Place, field
+from mcpipe.openapi.items import Items
+from mcpipe.openapi.operations import NoBaseUrl, Operation
+from mcpipe.openapi.paths import Paths
+from mcpipe.openapi.requests import Requests
+from mcpipe.openapi.rules import Rule
+from mcpipe.openapi.shapes import Shapes
+from mcpipe.pipeline.failures import logger
+from mcpipe.protocol.errors import quoted
+from mcpipe.server import Server
+
+MAX_OPERATIONS = 20_000
+
+_LISTING_BYTES = 4 * 2**20
+_MAX_SCHEMA_BYTES = 32 * 2**10
+
+
+def from_openapi(
+    source: Mapping[str, Any] | Place,
+    base_url: str | None = None,
+    *,
+    name: str | None = None,
+    rules: Iterable[Rule] = (),
+    headers: Source | None = None,
+    query: Source | None = None,
+    cookies: Source | None = None,
+    server_variables: Mapping[str, str] | None = None,
+    allow_refs: Iterable[Place] = (),
+    redirect_origins: Iterable[str] = (),
+    timeout: float = 30,
+    max_response_bytes: int = 4 * 2**20,
+    max_schema_bytes: int | None = None,
+    output_schemas: bool = False,
+    transport: httpx2.AsyncBaseTransport | None = None,
+    **options: Any,
+) -> Server:
+    """Return a server with a tool for each operation of an OpenAPI 3 document.
+
+    `source` is a mapping, a path or a URL, and is read before this returns. `headers`, `query` and
+    `cookies` are each a mapping, or a function of the `Request` that returns one. The remaining
+    `options` are those of `Server`. Raises ValueError or OSError for a document it cannot use.
+    """
+    if not (timeout > 0 and max_response_bytes > 0 and (max_schema_bytes or 0) >= 0):
+        raise ValueError("timeout, max_response_bytes and max_schema_bytes must be above zero")
+    base = None if base_url is None else _url("base_url", base_url)
+    origins = [redirect_origins] if isinstance(redirect_origins, str) else redirect_origins
+    allowed = frozenset(network.origin(_url("redirect_origins", each)) for each in origins)
+    api = Api(timeout, max_response_bytes, allowed, transport)
+    document = Document(source, allow_refs)
+    credentials = Credentials(document, header=headers, query=query, cookie=cookies)
+    info = field(document.root, "info", dict[str, Any]())
+    options.setdefault("version", field(info, "version", "0.0.0"))
+    options.setdefault("description", field(info, "description", "") or None)
+    server = Server(name or field(info, "title", "") or "openapi", lifespan=api.lifespan, **options)
+
+    items = field(document.root, "paths", dict[str, Any]())
+    chosen = list(_chosen(document, items, [*rules, Rule("tool")]))
+    if len(chosen) > MAX_OPERATIONS:
+        raise ValueError(f"There are more than {MAX_OPERATIONS} operations; exclude some by rule")
+    budget = max_schema_bytes or min(_MAX_SCHEMA_BYTES, _LISTING_BYTES // (len(chosen) or 1))
+    shapes, all_paths, names = Shapes(document), Paths(items), set[str]()
+    homeless: list[tuple[Operation, NoBaseUrl]] = []
+    for operation, rule in chosen:
+        try:
+            url = base or operation.server(server_variables or {})
+            arguments = Arguments(operation, shapes, credentials.names)
+            requests = Requests(
+                operation, arguments, url, _accept(operation), all_paths, credentials
+            )
+            unique = naming.unique(operation.name, names)
+            make = Items(api, shapes, requests, unique, rule.scopes, budget)
+            if rule.outcome == "tool":
+                server.add(make.tool(with_output=output_schemas))
+            else:
+                server.add(make.resource(template=rule.outcome == "template"))
+            names.add(unique)
+        except NoBaseUrl as error:
+            homeless.append((operation, error))
+        except ValueError as error:
+            _skip(operation, error)
+    if homeless and not names:
+        raise ValueError(f"Give the API's address as base_url (--base-url): {homeless[0][1]}")
+    for operation, reason in homeless:
+        _skip(operation, reason)
+    return server
+
+
+def _chosen(document: Document, items: Any, rules: list[Rule]) -> Iterator[tuple[Operation, Rule]]:
+    for path, item in items.items():
+        try:
+            for operation in (
+                () if path.startswith("x-") else operations.at_path(document, path, item)
+            ):
+                try:
+                    rule = next(rule for rule in rules if rule.fits(operation))
+                except ValueError as error:
+                    _skip(operation, error)
+                    continue
+                if rule.outcome != "exclude":
+                    yield operation, rule
+        except ValueError as error:
+            _skip(quoted(path), error)
+
+
+def _accept(operation: Operation) -> str:
+    try:
+        offered = [media.essence(kind) for content in operation.successes() for kind in content]
+    except ValueError:
+        offered = []  # A call does not need its responses to be documented.
+    usable = [kind for kind in offered if re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)]
+    return f"{media.best(usable) if usable else 'application/json'}, */*;q=0.5"
+
+
+def _url(option: str, text: str) -> httpx2.URL:
+    if url := network.web_url(text):
+        return url
+    raise ValueError(f"{option} needs an http:// or https:// URL with a host")
+
+
+def _skip(what: object, reason: Exception) -> None:
+    logger.warning("Skipped %s: %s", what, reason)

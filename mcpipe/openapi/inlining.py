@@ -1,0 +1,83 @@
+"""Writes shapes out as one self-contained schema of bounded size.
+
+Schemas are inlined breadth first while the budget lasts. Each one past it is reduced to its type,
+so the outer levels are exact and the API checks the rest. `$ref` is used for cycles alone.
+"""
+
+from collections import deque
+from typing import Any
+
+from mcpipe.openapi import naming
+from mcpipe.openapi.shapes import Shape, Shapes
+from mcpipe.protocol import codec
+from mcpipe.protocol.jsonrpc import Json
+
+MAX_LEVELS = 16
+
+_OUTLINE_BYTES = 32
+
+
+class Inliner:
+    def __init__(self, shapes: Shapes, budget: int, hidden: str) -> None:
+        self._shapes = shapes
+        self._budget = budget
+        self._hidden = hidden
+        self._names: dict[Shape, str] = {}
+        self._definitions: Json = {}
+        # What to fill, from what, the shapes above it, and how many of those describe its value.
+        self._queue: deque[tuple[Json, Shape, tuple[Shape, ...], int]] = deque()
+
+    def write(self, shape: Shape) -> Json:
+        """The root's own level is written whatever it costs."""
+        root: Json = {}
+        self._fill(root, shape, (), 0)
+        while self._queue:
+            node, shape, above, same = self._queue.popleft()
+            if shape in above or (above and shape in self._names):
+                node.clear()
+                node["$ref"] = f"#/$defs/{self._define(shape)}"
+            elif len(above) < MAX_LEVELS and self._budget > 0 and _cost(shape) <= self._budget:
+                self._fill(node, shape, above, same)
+        return root | {"$defs": self._definitions} if self._definitions else root
+
+    def _define(self, shape: Shape) -> str:
+        if shape not in self._names:
+            name = self._names[shape] = naming.unique(shape.name, self._definitions)
+            self._definitions[name] = self._outline(shape, (), 0)
+        return self._names[shape]
+
+    def _outline(self, shape: Shape, above: tuple[Shape, ...], same: int) -> Json:
+        node: Json = {"type": shape.keywords["type"]} if shape.types else {}
+        if "array" in shape.types:
+            node["items"] = {}
+        self._queue.append((node, shape, above, same))
+        return node
+
+    def _fill(self, node: Json, shape: Shape, above: tuple[Shape, ...], same: int) -> None:
+        self._budget -= _cost(shape)
+        above = (*above, shape)
+
+        def child(schema: Any) -> Any:
+            return False if schema is False else self._outline(self._shapes.of(schema), above, 0)
+
+        node |= shape.keywords
+        properties, required = self._shapes.fields(shape, self._hidden)
+        if properties:
+            node["properties"] = {name: child(schema) for name, schema in properties.items()}
+        if required:
+            node["required"] = required
+        node |= {key: schema is True or child(schema) for key, schema in shape.below.items()}
+        if shape.prefix_items:
+            node["prefixItems"] = [child(schema) for schema in shape.prefix_items]
+        alternatives = [self._shapes.of(schema) for schema in shape.alternatives]
+        # A subtype inherits its parent's list of subtypes, and that list holds the subtype itself.
+        if alternatives and not any(each in above[-1 - same :] for each in alternatives):
+            node["anyOf"] = [self._outline(each, above, same + 1) for each in alternatives]
+
+
+def _cost(shape: Shape) -> int:
+    """About how many bytes one level takes, with outlines for what is below it."""
+    children = len(shape.properties) + len(shape.below)
+    children += len(shape.prefix_items) + len(shape.alternatives)
+    own = codec.canonical([shape.keywords, shape.required, list(shape.properties)])
+    return len(own) + _OUTLINE_BYTES * children

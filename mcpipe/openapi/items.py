@@ -1,0 +1,122 @@
+"""An operation as a tool, a resource or a template."""
+
+import inspect
+import keyword
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from mcpipe.openapi import media, naming, paths, results
+from mcpipe.openapi.api import Api, Reply
+from mcpipe.openapi.inlining import Inliner
+from mcpipe.openapi.operations import VARIABLE
+from mcpipe.openapi.requests import Requests
+from mcpipe.openapi.shapes import Shape, Shapes
+from mcpipe.protocol.content import ResourceContents, ToolResult
+from mcpipe.protocol.errors import INVALID_PARAMS, InvalidArguments, McpError
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.registry.context import Context
+from mcpipe.registry.resources import Resource
+from mcpipe.registry.tools import Tool
+from mcpipe.registry.validation import InputSchema
+
+SCHEME = "openapi://"
+
+
+@attrs.frozen
+class Items:
+    api: Api
+    shapes: Shapes
+    requests: Requests
+    name: str
+    scopes: Iterable[str]
+    #: How many bytes a schema may take.
+    budget: int
+
+    async def _send(self, values: Json) -> Reply:
+        return await self.api.send(*await self.requests.build(values, Context.current().request))
+
+    def _input_schema(self) -> Json:
+        inliner = Inliner(self.shapes, self.budget, "readOnly")
+        return {"type": "object", "properties": {}} | inliner.write(self.requests.arguments.shape)
+
+    def tool(self, *, with_output: bool) -> Tool:
+        operation = self.requests.operation
+        output, wrap = self._output_schema() if with_output else (None, False)
+
+        async def call(arguments: Json) -> ToolResult:
+            return results.tool_result(await self._send(arguments), SCHEME + self.name, wrap=wrap)
+
+        return Tool(
+            call,
+            name=self.name,
+            description=operation.description,
+            input_schema=self._input_schema(),
+            output_schema=output,
+            annotations=operation.hints,
+            scopes=self.scopes,
+        )
+
+    def _output_schema(self) -> tuple[Json | None, bool]:
+        """Only where every success is JSON. Also says if the value goes under "result"."""
+        operation, schemas = self.requests.operation, []
+        for content in operation.successes():
+            if not content or not media.is_json(kind := media.best(content)):
+                return None, False
+            described = operation.document.resolved(content[kind] or {}, "a media type")
+            schemas.append(described.get("schema", {}))
+        if not schemas:
+            return None, False
+        schema = {"anyOf": schemas}
+        shape = self.shapes.of(schema)
+        if wrap := shape.keywords.get("type") != "object":
+            shape = Shape({"type": "object"}, {"result": schema}, ["result"])
+        return Inliner(self.shapes, self.budget, "writeOnly").write(shape), wrap
+
+    def resource(self, *, template: bool) -> Resource:
+        """One that cannot be read without arguments is a template in any case."""
+        operation, slots = self.requests.operation, self.requests.arguments.slots
+        if operation.method != "GET":
+            raise ValueError("only a GET can be a resource")
+        arguments: dict[str, str] = {}  # By the name of their variable in the URI.
+        for argument, slot in slots.items():
+            if slot.place in ("path", "query") and (template or slot.required):
+                arguments[naming.unique(_identifier(argument), arguments)] = argument
+            elif slot.required:
+                raise ValueError(f"a URI cannot carry the required {slot.place} {slot.name!r}")
+        in_path = {slots[a].name: v for v, a in arguments.items() if slots[a].place == "path"}
+        in_query = [variable for variable in arguments if variable not in in_path.values()]
+        parts = VARIABLE.split(operation.path[1:])
+        uri = "".join(
+            f"{{{in_path[p]}}}" if i % 2 else paths.literal(p) for i, p in enumerate(parts)
+        )
+        checker = InputSchema(self._input_schema())
+
+        async def read(**variables: Any) -> ResourceContents:
+            try:
+                values = checker.repaired({arguments[k]: v for k, v in variables.items()})
+                reply = await self._send(values)
+            except InvalidArguments as error:
+                raise McpError(INVALID_PARAMS, error.message) from None
+            return results.contents(reply, Context.current().request.params["uri"])
+
+        by_name = inspect.Parameter.KEYWORD_ONLY
+        read.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [inspect.Parameter(name, by_name, default="", annotation=str) for name in arguments]
+        )
+        offered = [kind for content in operation.successes() for kind in content if "*" not in kind]
+        return Resource(
+            SCHEME + uri + (f"{{?{','.join(in_query)}}}" if in_query else ""),
+            read,
+            name=self.name,
+            description=operation.description,
+            mime_type=media.best(offered) if offered else None,
+            scopes=self.scopes,
+        )
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"^(?=\d)|-", "_", name)
+    return f"{name}_" if keyword.iskeyword(name) else name

@@ -1,0 +1,120 @@
+"""From a file or a URL, in JSON or YAML, to plain JSON values."""
+
+import itertools
+import time
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+from urllib.request import url2pathname
+
+import httpx2
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError, YAMLWarning
+
+from mcpipe.openapi import network
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import McpError
+
+MAX_BYTES = 64 * 2**20
+MAX_VALUES = 5_000_000
+MAX_DEPTH = 128
+FETCH_SECONDS = 60
+
+
+class _Constructor(SafeConstructor):
+    """JSON has no dates, so what looks like one stays text."""
+
+
+for _tag in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
+
+
+def path_of(location: str) -> Path:
+    return Path(url2pathname(urlsplit(location).path))
+
+
+def load(location: str, *, follow_redirects: bool) -> tuple[Any, str]:
+    """Return what is at a `file:` or HTTP URL, and the URL at which it was found."""
+    if url := network.web_url(location):
+        data, location = _fetch(url, follow_redirects)
+    else:
+        with path_of(location).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"The document is larger than {MAX_BYTES} bytes")
+    return _parse(data), location
+
+
+def _fetch(url: httpx2.URL, follow_redirects: bool) -> tuple[bytes, str]:
+    shown, data = network.origin(url) + url.path, bytearray()
+    deadline = time.monotonic() + FETCH_SECONDS
+    try:
+        with (
+            httpx2.Client(proxy=network.proxy_for(url), trust_env=False, timeout=30) as client,
+            client.stream("GET", url, follow_redirects=follow_redirects) as response,
+        ):
+            if not response.is_success:
+                raise OSError(f"Cannot fetch {shown}: HTTP {response.status_code}")
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) > MAX_BYTES:
+                    break
+                if time.monotonic() > deadline:
+                    raise OSError(f"Cannot fetch {shown}: it took over {FETCH_SECONDS} s")
+            return bytes(data), str(response.url)
+    except httpx2.HTTPError as error:
+        raise OSError(f"Cannot fetch {shown}: {error or type(error).__name__}") from None
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("The document is not saved as UTF-8") from None
+    try:
+        return codec.decode(data)
+    except McpError as error:
+        as_json = error.message
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    try:
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            return yaml.load(text)
+    except RecursionError:
+        raise ValueError(f"The document is nested more than {MAX_DEPTH} levels deep") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        if text.lstrip().startswith("{"):
+            raise ValueError(f"The document is not valid JSON. {as_json}") from None
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        line = f"line {mark.line + 1}: " if mark else ""
+        raise ValueError(f"The document is not valid YAML: {line}{problem!s:.200}") from None
+
+
+def plain(document: Any, base: str = "") -> Any:
+    """Copy a document, with text keys, no YAML aliases, and each `$ref` resolved against `base`."""
+    count = itertools.count()
+
+    def copy(value: Any, depth: int) -> Any:
+        if next(count) > MAX_VALUES:
+            raise ValueError(f"The document holds more than {MAX_VALUES} values")
+        if depth > MAX_DEPTH:
+            raise ValueError(f"The document is nested more than {MAX_DEPTH} levels deep")
+        if type(value) is str:
+            return value
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        mapping = {_key(key): copy(item, depth + 1) for key, item in value.items()}
+        if base and isinstance(mapping.get("$ref"), str):
+            mapping["$ref"] = urljoin(base, mapping["$ref"])
+        return mapping
+
+    return copy(document, 0)
+
+
+def _key(key: Any) -> str:
+    return key if isinstance(key, str) else codec.texts([key])[0]

@@ -1,0 +1,36 @@
+"""What a media type says about its content."""
+
+from collections.abc import Iterable
+
+FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
+BINARY = "application/octet-stream"
+
+_TEXTUAL = ("xml", "yaml", "json", "jsonl", "ndjson", "json-seq", "javascript", "urlencoded")
+
+
+def essence(media_type: str) -> str:
+    return media_type.partition(";")[0].strip().lower()
+
+
+def is_json(media_type: str) -> bool:
+    return essence(media_type).endswith(("/json", "+json"))
+
+
+def is_text(media_type: str) -> bool:
+    bare = essence(media_type)
+    return bare.startswith("text/") or bare.endswith(_TEXTUAL) or "charset=" in media_type.lower()
+
+
+def best(offered: Iterable[str]) -> str:
+    """Choose the type that a model can write most easily."""
+    return min(
+        offered,
+        key=lambda each: (
+            essence(each) != "application/json",
+            "*" in each,
+            not is_json(each),
+            essence(each) != FORM,
+            essence(each) != MULTIPART,
+        ),
+    )

@@ -1,0 +1,116 @@
+"""The operations of a document: what each is called, and where it is served."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urljoin
+
+import attrs
+import httpx2
+
+from mcpipe.openapi import naming, network
+from mcpipe.openapi.document import Document, field
+from mcpipe.protocol.errors import quoted
+from mcpipe.protocol.jsonrpc import Json
+
+VARIABLE = re.compile(r"\{([^{}]*)\}")
+TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+
+_METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
+_SAFE = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY")
+
+
+class NoBaseUrl(ValueError):
+    """The document does not say where the API is."""
+
+
+@attrs.frozen
+class Operation:
+    document: Document
+    method: str
+    path: str
+    #: The path item, whose parameters and servers its operations share.
+    shared: Json
+    source: Any
+
+    def __str__(self) -> str:
+        name = self.source.get("operationId") if isinstance(self.source, dict) else None
+        return quoted(f"{self.method} {self.path}" + (f" ({name})" if name else ""))
+
+    @property
+    def own(self) -> Json:
+        return self.document.resolved(self.source, "an operation")
+
+    @property
+    def name(self) -> str:
+        given = naming.safe(field(self.own, "operationId", ""))
+        return given or naming.safe(f"{self.method.lower()} {self.path}")
+
+    @property
+    def tags(self) -> list[str]:
+        return [str(tag) for tag in field(self.own, "tags", list[Any]())]
+
+    @property
+    def description(self) -> str:
+        parts = [
+            field(self.own, key, "").strip() or field(self.shared, key, "").strip()
+            for key in ("summary", "description")
+        ]
+        text = "\n\n".join(dict.fromkeys(filter(None, parts))) or f"{self.method} {self.path}"
+        return f"Deprecated. {text}" if self.own.get("deprecated") is True else text
+
+    @property
+    def hints(self) -> Json:
+        if self.method in _SAFE:
+            return {"readOnlyHint": True, "idempotentHint": True, "openWorldHint": True}
+        # A POST may well destroy something, so it keeps MCP's cautious default.
+        known = {"destructiveHint": True} if self.method in ("PUT", "PATCH", "DELETE") else {}
+        repeatable = self.method in ("PUT", "DELETE")
+        return {"readOnlyHint": False, **known, "idempotentHint": repeatable, "openWorldHint": True}
+
+    def parameters(self) -> list[Json]:
+        found = {}
+        for holder in (self.shared, self.own):
+            for each in field(holder, "parameters", list[Any]()):
+                parameter = self.document.resolved(each, "a parameter")
+                place, name = field(parameter, "in", ""), field(parameter, "name", "")
+                found[place, name.lower() if place == "header" else name] = parameter
+        return list(found.values())
+
+    def successes(self) -> list[Json]:
+        """The `content` of each response that is documented for success."""
+        return [
+            field(self.document.resolved(response, "a response"), "content", dict[str, Any]())
+            for status, response in field(self.own, "responses", dict[str, Any]()).items()
+            if status.startswith("2") and response is not None
+        ]
+
+    def server(self, variables: Mapping[str, str]) -> httpx2.URL:
+        holders = (self.own, self.shared, self.document.root)
+        lists = (field(holder, "servers", list[Any]()) for holder in holders)
+        server = self.document.resolved(next(filter(None, lists), [{}])[0], "a server")
+        declared = field(server, "variables", dict[str, Any]())
+
+        def value(match: re.Match[str]) -> str:
+            variable = self.document.resolved(declared.get(match[1], {}), "a server variable")
+            if match[1] not in variables and "default" not in variable:
+                raise NoBaseUrl(f"the server variable {quoted(match[1])} has no value")
+            return variables.get(match[1], field(variable, "default", ""))
+
+        text = VARIABLE.sub(value, field(server, "url", "/"))
+        if url := network.web_url(urljoin(self.document.location, text)):
+            return url
+        raise NoBaseUrl(f"the server URL {quoted(text)} names no HTTP host")
+
+
+def at_path(document: Document, path: str, item: Any) -> Iterator[Operation]:
+    shared = document.resolved({} if item is None else item, "a path item")
+    if not path.startswith("/"):
+        raise ValueError("a path must begin with '/'")
+    for key, source in shared.items():
+        if key.lower() in _METHODS:
+            yield Operation(document, key.upper(), path, shared, source)
+    for method, source in field(shared, "additionalOperations", dict[str, Any]()).items():
+        if not TOKEN.fullmatch(method):
+            raise ValueError(f"{quoted(method)} is not an HTTP method")
+        yield Operation(document, method, path, shared, source)

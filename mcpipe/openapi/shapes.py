@@ -1,0 +1,167 @@
+"""One level of an OpenAPI schema as JSON Schema 2020-12: `$ref` followed and `allOf` merged.
+
+A shape never refuses what its schema allows. What cannot be carried over is left for the API to
+check, and `oneOf` becomes `anyOf`, because real documents' alternatives overlap.
+"""
+
+import functools
+from typing import Any
+
+import attrs
+
+from mcpipe.openapi.document import MAX_HOPS, Document, field
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import quoted
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.registry.validation import Schema
+
+_KEYWORDS = frozenset(
+    {"type", "title", "description", "default", "examples", "enum", "const", "format"}
+    | {"deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"}
+    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "pattern"}
+    | {"minLength", "maxLength", "minItems", "maxItems", "uniqueItems", "maxProperties"}
+)
+
+
+@attrs.define(eq=False)
+class Shape:
+    """The schemas below this one are still as the document has them."""
+
+    keywords: Json = attrs.Factory(dict)
+    properties: Json = attrs.Factory(dict)
+    required: list[str] = attrs.Factory(list)
+    #: The schemas under `items` and `additionalProperties`.
+    below: Json = attrs.Factory(dict)
+    prefix_items: list[Any] = attrs.Factory(list)
+    alternatives: list[Any] = attrs.Factory(list)
+    name: str = "schema"
+
+    @property
+    def types(self) -> list[str]:
+        kind = self.keywords.get("type", [])
+        return [kind] if isinstance(kind, str) else list(kind)
+
+
+class Shapes:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        # By id. Each entry holds its schema, so that the id stays taken.
+        self._known: dict[int, tuple[Any, Shape]] = {}
+        self._open: set[int] = set()
+
+    def of(self, schema: Any) -> Shape:
+        if known := self._known.get(id(schema)):
+            return known[1]
+        if id(schema) in self._open:
+            return Shape()  # A schema that includes itself adds nothing by that.
+        if len(self._open) > MAX_HOPS:
+            raise ValueError(f"$ref and allOf are chained more than {MAX_HOPS} deep")
+        self._open.add(id(schema))
+        try:
+            shape = self._read(schema)
+        finally:
+            self._open.remove(id(schema))
+        self._known[id(schema)] = schema, shape
+        return shape
+
+    def fields(self, shape: Shape, hidden: str) -> tuple[Json, list[str]]:
+        """Return the properties and the required names, less those marked `hidden`."""
+        shown = {k: v for k, v in shape.properties.items() if not self.of(v).keywords.get(hidden)}
+        return shown, [k for k in shape.required if k in shown or k not in shape.properties]
+
+    def _read(self, schema: Any) -> Shape:
+        if schema is None or isinstance(schema, bool):
+            return Shape()
+        if not isinstance(schema, dict):
+            raise ValueError(f"a schema must be a mapping, not {quoted(schema, 60)}")
+        parts = [self.of(part) for part in field(schema, "allOf", list[Any]())]
+        if "$ref" in schema:
+            target = self.of(self._document.target(schema["$ref"]))
+            target.name = schema["$ref"].rpartition("/")[2]
+            if len(schema) == 1:
+                return target
+            parts.append(target)
+        own = _own(schema)
+        others = [each for each in own.alternatives if self.of(each).types != ["null"]]
+        if len(others) == 1:  # Most often "this or null".
+            only = self.of(others[0])
+            parts.append(_or_null(only) if len(own.alternatives) > 1 else only)
+            own.alternatives = []
+        shape = functools.reduce(_merged, [*parts, own])
+        return _or_null(shape) if schema.get("nullable") is True else shape
+
+
+def _own(schema: Json) -> Shape:
+    keywords = {key: value for key, value in schema.items() if key in _KEYWORDS}
+    if "example" in schema:
+        keywords.setdefault("examples", [schema["example"]])
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if keywords.get(flag) is True:
+            keywords[flag] = keywords.pop(bound, None)
+    if keywords.get("type") == "string" and isinstance(keywords.get("enum"), list):
+        # In YAML, `enum: [1, 2]` is an easy slip for `["1", "2"]`.
+        keywords["enum"] = [v if v is None else codec.texts([v])[0] for v in keywords["enum"]]
+    below: Json = {k: schema[k] for k in ("items", "additionalProperties") if k in schema}
+    prefix_items = field(schema, "prefixItems", list[Any]())
+    if isinstance(below.get("items"), list):
+        prefix_items = below.pop("items")
+    if "patternProperties" in schema:
+        below["additionalProperties"] = True
+    required = schema.get("required")
+    return Shape(
+        {key: value for key, value in keywords.items() if _is_valid(key, value)},
+        field(schema, "properties", dict[str, Any]()),
+        list(dict.fromkeys(map(str, required))) if isinstance(required, list) else [],
+        below,
+        prefix_items,
+        field(schema, "oneOf", list[Any]()) or field(schema, "anyOf", list[Any]()),
+    )
+
+
+def _is_valid(keyword: str, value: Any) -> bool:
+    """A pattern in another dialect, or a bound of the wrong type, must not cost the operation."""
+    try:
+        text = codec.encode({keyword: value})
+    except codec.EncodeError:
+        return False
+    return isinstance(value, str) if keyword in ("title", "description") else _compiles(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiles(text: bytes) -> bool:
+    try:
+        Schema(codec.decode(text))
+    except ValueError:
+        return False
+    return True
+
+
+def _merged(first: Shape, second: Shape) -> Shape:
+    keywords = first.keywords | second.keywords
+    if common := [kind for kind in first.types if kind in second.types]:
+        keywords["type"] = common[0] if len(common) == 1 else common
+    properties = first.properties | second.properties
+    for name in first.properties.keys() & second.properties.keys():
+        if first.properties[name] is not second.properties[name]:
+            properties[name] = {"allOf": [first.properties[name], second.properties[name]]}
+    return Shape(
+        keywords,
+        properties,
+        list(dict.fromkeys(first.required + second.required)),
+        first.below | second.below,
+        second.prefix_items or first.prefix_items,
+        second.alternatives or first.alternatives,
+        first.name,
+    )
+
+
+def _or_null(shape: Shape) -> Shape:
+    keywords = dict(shape.keywords)
+    if shape.types and "null" not in shape.types:
+        keywords["type"] = [*shape.types, "null"]
+    if "const" in keywords:
+        keywords["enum"] = [keywords.pop("const")]
+    if "enum" in keywords and None not in keywords["enum"]:
+        keywords["enum"] = [*keywords["enum"], None]
+    alternatives = shape.alternatives and [*shape.alternatives, {"type": "null"}]
+    return attrs.evolve(shape, keywords=keywords, alternatives=alternatives)

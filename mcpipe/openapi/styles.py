@@ -1,0 +1,91 @@
+"""A value as the text of a parameter, by OpenAPI's `style` and `explode`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+from urllib.parse import quote
+
+import attrs
+
+from mcpipe.openapi.document import field
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import quoted
+from mcpipe.protocol.jsonrpc import Json
+
+#: The styles of each location; the first is its default.
+STYLES = {
+    "path": ("simple", "label", "matrix"),
+    "query": ("form", "spaceDelimited", "pipeDelimited", "deepObject"),
+    "header": ("simple",),
+    "cookie": ("form", "cookie"),
+}
+
+_DELIMITERS = {"spaceDelimited": "%20", "pipeDelimited": "%7C"}
+
+
+def escape(text: str) -> str:
+    return quote(text, safe="")
+
+
+def text_of(value: Any) -> str:
+    return "" if value is None else codec.texts([value])[0]
+
+
+@attrs.frozen
+class Style:
+    name: str = "form"
+    explode: bool = True
+
+    @classmethod
+    def read(cls, holder: Json, place: str) -> Self:
+        name = field(holder, "style", STYLES[place][0])
+        if name not in STYLES[place]:
+            raise ValueError(f"a {place} parameter cannot have the style {quoted(name)}")
+        return cls(name, field(holder, "explode", name in ("form", "cookie")))
+
+    def pairs(
+        self, name: str, value: Any, escaped: Callable[[str], str] = escape
+    ) -> list[tuple[str, str]]:
+        """For a query, a form or cookies. The values are escaped, and the names not yet."""
+        if self.name == "deepObject":
+            return [(key, escaped(text)) for key, text in _deep(name, value)]
+        if self.explode and isinstance(value, dict | list):
+            named = value.items() if isinstance(value, dict) else [(name, value)]
+            return [
+                (key, escaped(text_of(item)))
+                for key, items in named
+                for item in (items if isinstance(items, list) else [items])
+                if item is not None
+            ]
+        parts = [escaped(part) for part in _flat(value)]
+        return [(name, _DELIMITERS.get(self.name, ",").join(parts))] if parts else []
+
+    def text(self, name: str, value: Any, escaped: Callable[[str], str] = escape) -> str:
+        """For a path or a header."""
+        parts = [escaped(part) for part in _flat(value)]
+        keyed = self.explode and isinstance(value, dict)
+        if keyed:
+            parts = [f"{key}={item}" for key, item in zip(parts[::2], parts[1::2], strict=True)]
+        elif not self.explode:
+            parts = [",".join(parts)]
+        if self.name == "matrix":
+            lead = "" if keyed else f"{escaped(name)}="
+            return "".join(f";{lead}{part}".removesuffix("=") for part in parts)
+        return "".join(f".{part}" for part in parts) if self.name == "label" else ",".join(parts)
+
+
+def query_string(pairs: list[tuple[str, str]]) -> str:
+    return "&".join(f"{escape(name)}={text}" for name, text in pairs)
+
+
+def _flat(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = [part for pair in value.items() if pair[1] is not None for part in pair]
+    return [text_of(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _deep(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _deep(f"{name}[{key}]", item)
+    elif value is not None:
+        yield name, text_of(value)

@@ -1,0 +1,93 @@
+"""What a tool advertises and accepts."""
+
+import json
+
+import pytest
+
+from benchmarks.openapi_import import dense_document
+from tests.openapi.documents import TEXT, body, call, document, fields, parameter, ref, sent, tools
+
+SCHEMAS = {
+    "Base": fields(id={"type": "integer", "readOnly": True}, name=TEXT)
+    | {"required": ["id", "name"]},
+    "Node": fields(next=ref("Node"), n={"type": "integer"}),
+    "Pet": {"oneOf": [ref("Cat"), ref("Dog")]},
+    "Cat": {"allOf": [ref("Pet"), fields(lives={"type": "integer"}) | {"required": ["lives"]}]},
+    "Dog": {"allOf": [ref("Pet"), fields(bark=TEXT) | {"required": ["bark"]}]},
+    "Loop": ref("Loop"),
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TEXT | {"nullable": True}, None, 1),
+        (TEXT | {"nullable": True, "enum": ["a"]}, None, "b"),
+        ({"allOf": [ref("Base")], "nullable": True}, None, {}),
+        ({"oneOf": [TEXT, {"type": "integer"}], "nullable": True}, None, []),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": False}, 0, -1),
+        ({"type": "number", "maximum": float("inf"), "required": True}, 1, "x"),
+        (TEXT | {"pattern": "(", "maxLength": 1}, "a", "ab"),
+        (TEXT | {"enum": [1, 2]}, "1", "3"),
+        (ref("Base"), {"name": "no id"}, {"id": 1}),
+        (ref("Node"), {"next": {"next": {"n": 1}}}, {"next": {"next": {"next": {"n": "x"}}}}),
+        (ref("Pet"), {"lives": 9, "bark": "both"}, {"lives": "x"}),
+        ({"anyOf": [ref("Loop"), TEXT], "type": "integer"}, 1, "x"),
+        ({"type": "array", "prefixItems": [TEXT], "items": False}, ["a"], ["a", "b"]),
+    ],
+)
+async def test_what_a_schema_accepts(shop, schema, good, bad):
+    source = document(schemas=SCHEMAS, requestBody=body(fields(v=schema)))
+    assert json.loads((await sent(source, shop, {"v": good}))["body"]) == {"v": good}
+    assert (await call(source, shop, {"v": bad})).text.startswith("Invalid arguments")
+
+
+async def test_all_of_is_flat_and_path_parameters_are_inherited():
+    merged = {"allOf": [ref("Base"), fields(name={"maxLength": 3}, description=TEXT)]}
+    source = document(
+        schemas=SCHEMAS, requestBody=body(merged), parameters=[parameter("b", schema=TEXT)]
+    )
+    source["paths"]["/echo"]["parameters"] = [
+        parameter("a", description="Shared", schema={"type": "array"}),
+        parameter("b", required=True),
+    ]
+    assert (await tools(source))["op"].input_schema == {
+        "type": "object",
+        "properties": {
+            "a": {"type": "array", "items": {}, "description": "Shared"},
+            "b": TEXT,
+            "name": TEXT | {"maxLength": 3},
+            "description": TEXT,
+        },
+        "required": ["name"],
+        "additionalProperties": False,
+    }
+
+
+async def test_a_null_where_the_api_promised_text_is_passed_on(shop):
+    promise = {"200": body(fields(a=TEXT))}
+    source = document(
+        "/reply", "get", responses=promise, parameters=[*map(parameter, ("type", "hex"))]
+    )
+    arguments = {"type": "application/json", "hex": b'{"a":null}'.hex()}
+    assert await sent(source, shop, arguments) == {"a": None}
+    assert "output schema" in (await call(source, shop, arguments, output_schemas=True)).text
+
+
+async def test_dense_sharing_does_not_make_the_listing_explode():
+    listed = await tools(dense_document(1000))
+    sizes = [len(json.dumps(tool.input_schema, separators=(",", ":"))) for tool in listed.values()]
+    assert len(listed) == 1000 and sum(sizes) < 5 * 2**20
+
+
+async def test_past_the_budget_only_the_type_is_checked(shop):
+    levels = {f"L{n}": fields(a=ref(f"L{n + 1}"), b=ref(f"L{n + 1}")) for n in range(60)}
+    source = document(schemas=levels | {"L60": TEXT}, requestBody=body(ref("L0")))
+    schema = (await tools(source, max_schema_bytes=1000))["op"].input_schema
+    assert len(json.dumps(schema)) < 2000
+    deep = {"a": "unchecked"}
+    for _ in range(10):
+        deep = {"a": deep}
+    assert json.loads((await sent(source, shop, deep, max_schema_bytes=1000))["body"]) == deep
+    assert (await call(source, shop, {"a": {"b": 1}}, max_schema_bytes=1000)).is_error
