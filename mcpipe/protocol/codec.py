@@ -23,6 +23,10 @@ def _simplify(value: Any) -> Any:
         return dict(value)
     if isinstance(value, deque | range):
         return list(value)
+    if isinstance(value, str):  # msgspec takes no subclass of a scalar, such as numpy's float64.
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", by_alias=True)
     raise TypeError(f"a value of type {type(value).__name__} has no JSON form")

@@ -37,6 +37,9 @@ class Content(Model):
     def from_wire(cls, wire: Json) -> Self:
         if annotations := wire.get("annotations"):
             wire = wire | {key: annotations[key] for key in _ANNOTATIONS if key in annotations}
+            wire["annotations"] = {k: v for k, v in annotations.items() if k not in _ANNOTATIONS}
+            if not wire["annotations"]:
+                del wire["annotations"]
         return super().from_wire(wire)
 
 

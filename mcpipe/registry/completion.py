@@ -20,16 +20,22 @@ class Completer:
     def __init__(self, parameters: Parameters, given: Completers) -> None:
         properties = parameters.schema.schema["properties"]
         self._choices: dict[str, list[str]] = {
-            name: codec.texts(field["enum"])
+            name: codec.texts(
+                choice for each in field.get("anyOf", [field]) for choice in each.get("enum", ())
+            )
             for name, field in properties.items()
-            if "enum" in field
         }
         self._functions: dict[str, Function] = {}
         for name, source in given.items():
             if name not in properties:
                 raise ValueError(f"complete= names {name!r}, which is not a parameter")
             if callable(source):
-                self._functions[name] = Function(source)
+                self._functions[name] = function = Function(source)
+                if extra := [member.name for member in function.members[2:] if member.required]:
+                    raise TypeError(
+                        f"{function.name}: parameter {extra[0]!r} cannot be filled; a completer "
+                        "gets the text so far, the other arguments and, if it asks, the Context"
+                    )
             else:
                 self._choices[name] = codec.texts(source)
 

@@ -19,6 +19,8 @@ from mcpipe.protocol.jsonrpc import Json
 from mcpipe.protocol.model import present
 from mcpipe.protocol.types import LOG_LEVELS, Answer, LogLevel, Root
 from mcpipe.registry import forms
+from mcpipe.routing.methods import RESOURCE_UPDATED, RESOURCES
+from mcpipe.routing.mount import Mount
 
 if TYPE_CHECKING:
     from mcpipe.server import Server
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CURRENT: contextvars.ContextVar[Context] = contextvars.ContextVar("mcpipe.context")
+_HOLDS_SLOT: contextvars.ContextVar[Context] = contextvars.ContextVar("mcpipe.holds_slot")
 
 
 class Context:
@@ -119,7 +122,13 @@ class Context:
 
     async def notify(self, method: str, params: Mapping[str, Any] | None = None) -> None:
         """Send the client any notification, as part of this request."""
-        await self.request.peer.notify(method, dict(params or {}))
+        sent, request = dict(params or {}), self.request
+        if method == RESOURCE_UPDATED and isinstance(sent.get("uri"), str):
+            while request.came_from is not None:
+                mount, request = request.came_from
+                if isinstance(mount, Mount):
+                    sent["uri"] = mount.rules.outward(RESOURCES, sent["uri"])
+        await self.request.peer.notify(method, sent)
 
     @overload
     async def elicit(
@@ -206,9 +215,14 @@ class Context:
 
 async def run_in_thread(ctx: Context, function: Callable[[], Any]) -> Any:
     """A thread cannot be stopped: cancellation frees the caller, but not the thread's slot."""
-    result = await trio.to_thread.run_sync(
-        function, abandon_on_cancel=True, limiter=ctx.server.threads
-    )
+
+    def work() -> list[Any]:
+        _HOLDS_SLOT.set(ctx)
+        return [function()]  # Boxed: trio refuses the coroutine that a plain wrapper returns.
+
+    # A thread's `once` step borrows the thread's slot, or a full pool would wait for itself.
+    limiter = trio.CapacityLimiter(1) if _HOLDS_SLOT.get(None) is ctx else ctx.server.threads
+    [result] = await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
     return await result if inspect.isawaitable(result) else result
 
 

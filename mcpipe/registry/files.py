@@ -58,21 +58,26 @@ def directory_resources(
         raise ValueError(f"{path} is not a directory")
     base = uri or root.as_uri()
 
-    def read(uri: str, path: str = "") -> ResourceContents | list[str]:
+    def locate(path: str) -> Path | None:
+        """Follow links, and return where they lead if that is published."""
         try:
-            real = (root / path).resolve(strict=True)
+            real = Path(os.path.realpath(root / path, strict=True))
             parts = real.relative_to(root).parts
-        except (OSError, ValueError, RuntimeError):
-            raise ResourceNotFound(uri) from None
-        if any(part.startswith(".") for part in (*parts, *Path(path).parts)) or path[:1] == "/":
-            raise ResourceNotFound(uri)
-        if real.is_dir():
-            shown = (entry for entry in os.scandir(real) if not entry.name.startswith("."))
-            return sorted(entry.name + "/" * entry.is_dir() for entry in shown if _inside(entry))
-        return _read(root, parts, uri, options.get("mime_type") or mime_type_of(real), max_bytes)
+        except (OSError, ValueError):
+            return None
+        # One spelling for each file, so that a rule about its URI cannot be sidestepped.
+        steps = (path.removesuffix("/") if real.is_dir() else path).split("/") if path else ()
+        hidden = any(step[:1] in ("", ".") for step in (*parts, *steps))
+        return real if not hidden and (real.is_dir() or real.is_file()) else None
 
-    def _inside(entry: os.DirEntry[str]) -> bool:
-        return Path(os.path.realpath(entry)).is_relative_to(root)
+    def read(uri: str, path: str = "") -> ResourceContents | list[str]:
+        if (real := locate(path)) is None:
+            raise ResourceNotFound(uri)
+        parts = real.relative_to(root).parts
+        if real.is_dir():
+            below = {name: locate("/".join((*parts, name))) for name in os.listdir(real)}
+            return sorted(name + "/" * found.is_dir() for name, found in below.items() if found)
+        return _read(root, parts, uri, options.get("mime_type") or mime_type_of(real), max_bytes)
 
     named: ResourceOptions = {"name": root.name or "/"}
     named |= options | {"mime_type": None}

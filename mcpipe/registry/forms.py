@@ -45,6 +45,9 @@ class Form:
         if self._raw:
             fields = self.schema.get("properties", {}).items()
             content = {k: field["default"] for k, field in fields if "default" in field} | content
+        else:
+            fields = self._exact.schema.get("properties", {})
+            content = {name: _chosen(fields.get(name, {}), v) for name, v in content.items()}
         try:
             checked = self._exact.repaired(content, ignore_unknown=True)
         except InvalidArguments as error:
@@ -60,6 +63,15 @@ def action_of(result: Json) -> Any:
     if result.get("action") not in ("accept", "decline", "cancel"):
         raise ToolError("The client's answer is malformed: it is not accept, decline or cancel")
     return result["action"]
+
+
+def _chosen(field: Json, given: Any) -> Any:
+    """Return the choice that a form showed as the string `given`."""
+    if isinstance(given, list):
+        return [_chosen(field.get("items", {}), item) for item in given]
+    choices = field.get("enum", ())
+    shown = codec.texts(choices)
+    return choices[shown.index(given)] if given in shown else given
 
 
 def _misfit(problems: str) -> ToolError:

@@ -105,7 +105,8 @@ class Parameters:
                 m.name: read for m in self.members if (read := structure.reader(m.hint))
             }
         except (TypeError, ValueError, NameError) as error:
-            raise TypeError(f"{function.name}: {error}") from None
+            culprit = "" if isinstance(error, TypeError) else _first_invalid(self.members)
+            raise TypeError(f"{function.name}: {culprit}{error}") from None
         # For these, null is not the same as "left out", though the schema does not show it.
         self._nullable = [
             member.name
@@ -134,6 +135,16 @@ class Parameters:
             return self.values(self.schema.repaired(arguments), arguments)
         except InvalidArguments as error:
             raise McpError(INVALID_PARAMS, error.message) from None
+
+
+def _first_invalid(members: list[Member]) -> str:
+    """Name the parameter whose schema does not compile, as with a malformed pattern."""
+    for member in members:
+        try:
+            validation.Schema(schema.for_members([member]))
+        except (TypeError, ValueError, NameError):
+            return f"parameter {member.name!r}: "
+    return ""
 
 
 def _body_of(function: Any) -> Any:

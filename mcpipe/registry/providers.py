@@ -26,6 +26,9 @@ class Provider(Source):
     def __str__(self) -> str:
         return f"the provider {getattr(self._provide, '__name__', '')!r}"
 
+    def computed(self) -> list[Kind]:
+        return list(self._kinds)
+
     async def _entries(self, kind: Kind, request: Request) -> list[Entry]:
         if kind not in self._kinds:
             return []

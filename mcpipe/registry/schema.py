@@ -95,6 +95,8 @@ class _Builder:
 
     def _bare(self, hint: Any) -> Json:
         origin, args = get_origin(hint) or hint, get_args(hint)
+        if hint is decimal.Decimal and self._output:
+            return {"type": "string"}
         if isinstance(hint, type) and hint in _SIMPLE:
             return dict(_SIMPLE[hint])
         if isinstance(hint, TypeVar):
@@ -107,6 +109,8 @@ class _Builder:
             return self._tuple(args)
         if origin in _LISTS or origin in _SETS or origin is tuple:
             array = {"type": "array", "items": self.build(args[0]) if args else {}}
+            if origin in _SETS and args and not _is_hashable(args[0]):
+                raise TypeError(f"a set cannot hold {args[0]}, which is not hashable")
             return {**array, "uniqueItems": True} if origin in _SETS else array
         if origin in _MAPS:
             return self._mapping(*args or (str, Any))
@@ -125,7 +129,7 @@ class _Builder:
     def _tuple(self, args: tuple[Any, ...]) -> Json:
         parts = [self.build(arg) for arg in args]
         array = {"type": "array", "minItems": len(parts), "maxItems": len(parts)}
-        distinct = [part for index, part in enumerate(parts) if part not in parts[:index]]
+        distinct = _distinct(parts)
         if len(distinct) == 1:
             return {**array, "items": parts[0]}
         return {**array, "prefixItems": parts, "items": {"anyOf": distinct}}
@@ -193,7 +197,9 @@ class _Builder:
                 return [inline(item) for item in node]
             if not isinstance(node, dict):
                 return node
-            node = {key: inline(value) for key, value in node.items() if key != "discriminator"}
+            node = {key: inline(value) for key, value in node.items()}
+            if isinstance(node.get("oneOf"), list):  # Its mapping points into the inlined $defs.
+                node.pop("discriminator", None)
             if node.get("type") == "array":
                 node.setdefault("items", {})
             if not isinstance(node.get("$ref"), str):
@@ -203,6 +209,15 @@ class _Builder:
 
         inlined: Json = inline(schema)
         return inlined
+
+
+def _distinct(schemas: list[Json]) -> list[Json]:
+    return [schema for index, schema in enumerate(schemas) if schema not in schemas[:index]]
+
+
+def _is_hashable(hint: Any) -> bool:
+    bare = hints.unwrap(hint)[0]
+    return (get_origin(bare) or bare).__hash__ is not None
 
 
 def _choices(values: Iterable[Any]) -> Json:
@@ -236,7 +251,9 @@ def _annotated(schema: Json, extra: Any) -> Json:
 
 def _bounded(schema: Json, extra: Any) -> Json:
     if "anyOf" in schema:
-        return {**schema, "anyOf": [_bounded(branch, extra) for branch in schema["anyOf"]]}
+        branches = _distinct([_bounded(branch, extra) for branch in schema["anyOf"]])
+        rest = {key: value for key, value in schema.items() if key != "anyOf"}
+        return rest | ({"anyOf": branches} if len(branches) > 1 else branches[0])
     counted = _COUNTED.get(schema.get("type", ""), "Length")
     keys = {**_BOUNDS, "min_length": f"min{counted}", "max_length": f"max{counted}"}
     bounds = {key: v for name, key in keys.items() if (v := getattr(extra, name, None)) is not None}

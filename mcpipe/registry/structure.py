@@ -10,12 +10,13 @@ import pathlib
 import typing
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeAlias, get_args, get_origin
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 import cattrs
 import msgspec
 
+from mcpipe.protocol import codec
 from mcpipe.registry import hints, schema
 from mcpipe.registry.validation import Schema
 
@@ -32,8 +33,8 @@ def reader(hint: Any) -> Reader | None:
         return None
     if bare is int or bare is float:
         return int if bare is int else float
-    hook = _converter.get_structure_hook(hint)
-    return lambda value: hook(value, hint)
+    hook = _converter.get_structure_hook(bare)
+    return lambda value: hook(value, bare)
 
 
 def problems(error: Exception, path: str) -> list[str]:
@@ -76,17 +77,50 @@ def _union(union: Any) -> Callable[[Any, Any], Any]:
     return structure
 
 
-def _attrs_class(cls: Any) -> Any:
-    target = get_origin(cls) or cls
-    attrs.resolve_types(target, localns={target.__name__: target})
-    return cattrs.gen.make_dict_structure_fn(cls, _converter)
+def _record(record: Any) -> Callable[[Any, Any], Any]:
+    """Structure fields by the hints that the schema has: cattrs misses `list["Node"]`."""
+    cls = get_origin(record) or record
+    aliases = {field.name: field.alias for field in attrs.fields(cls)} if attrs.has(cls) else {}
+
+    @functools.cache  # Built on first use, like a union's choices.
+    def readers() -> dict[str, Reader | None]:
+        return {m.name: reader(m.hint) for m in hints.members(record) if m.settable}
+
+    def structure(value: Any, _: Any) -> Any:
+        fields = {}
+        for name, item in value.items():
+            read = readers()[name]
+            try:
+                fields[aliases.get(name, name)] = read(item) if read else item
+            except Exception as error:
+                error.add_note(cattrs.AttributeValidationNote(f"In {name}", name, None))
+                raise cattrs.ClassValidationError("Invalid field", [error], cls) from None
+        return cls(**fields)
+
+    return structure
+
+
+def _literal(hint: Any) -> Callable[[Any, Any], Any]:
+    """Return the literal's own value: 2 for 2.0, an Enum's member for its value."""
+    choices = get_args(hint)
+    by_json = {
+        (type(sent) is bool, sent): choice
+        for sent, choice in zip(codec.plain(choices), choices, strict=True)
+    }
+    return lambda value, _: by_json[type(value) is bool, value]
+
+
+def _is_literal(hint: Any) -> bool:
+    origin: Any = get_origin(hint)
+    return origin is Literal
 
 
 def _is_one_of(*classes: type) -> Callable[[Any], bool]:
     return lambda hint: isinstance(hint, type) and issubclass(hint, classes)
 
 
-_converter.register_structure_hook_factory(attrs.has, _attrs_class)
+_converter.register_structure_hook_factory(hints.is_record, _record)
+_converter.register_structure_hook_factory(_is_literal, _literal)
 _converter.register_structure_hook_factory(hints.is_union, _union)
 _converter.register_structure_hook_func(hints.is_pydantic, lambda v, cls: cls.model_validate(v))
 _converter.register_structure_hook_func(_is_one_of(pathlib.PurePath), lambda v, cls: cls(v))

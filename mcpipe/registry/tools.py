@@ -6,7 +6,7 @@ from typing import Any, Unpack, get_args
 
 from mcpipe.pipeline.request import Result
 from mcpipe.protocol import codec
-from mcpipe.protocol.content import Content, ResourceContents, ToolResult
+from mcpipe.protocol.content import Content, EmbeddedResource, ResourceContents, ToolResult
 from mcpipe.protocol.errors import ToolError
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.protocol.model import Model, present
@@ -16,6 +16,8 @@ from mcpipe.registry.function import Function, Parameters
 from mcpipe.registry.item import Item, ItemOptions
 from mcpipe.registry.validation import InputSchema, Schema
 from mcpipe.routing.methods import TOOLS
+
+_BLOCKS = (Content, ResourceContents)
 
 
 class ToolOptions(ItemOptions, total=False):
@@ -87,7 +89,7 @@ class Tool(Item):
         if isinstance(value, Model | list | tuple) and (whole := _as_tool_result(value)):
             result: Result = codec.plain(whole.to_wire())
             return result
-        if self._output is None and (value is None or type(value) is str):
+        if self._output is None and (value is None or isinstance(value, str)):
             return {"content": [] if value is None else [{"type": "text", "text": value}]}
         data = codec.encode(value)
         structured = value if type(value) is int else codec.decode(data)
@@ -101,11 +103,15 @@ def _as_tool_result(value: Any) -> ToolResult | None:
     if isinstance(value, ToolResult):
         return value
     blocks = value if isinstance(value, list | tuple) else [value]
-    if not any(isinstance(block, Content) for block in blocks):
+    if not any(isinstance(block, _BLOCKS) for block in blocks):
         return None
-    return ToolResult(
-        [b if isinstance(b, Content | str) else codec.encode(b).decode() for b in blocks]
-    )
+    return ToolResult([_as_block(block) for block in blocks])
+
+
+def _as_block(value: Any) -> Content | str:
+    if isinstance(value, ResourceContents):
+        return EmbeddedResource(value)
+    return value if isinstance(value, Content | str) else codec.encode(value).decode()
 
 
 def _object_schema(given: Mapping[str, Any], option: str) -> Json:

@@ -63,6 +63,10 @@ class Source:
     #: Whether its entries live in another process.
     remote = False
 
+    def computed(self) -> list[Kind]:
+        """Return the kinds that it lists without putting them in the catalogue."""
+        return []
+
     async def resolve(self, kind: Kind, name: str, request: Request) -> Entry | None:
         """Look up a name that the catalogue lacks."""
         raise NotImplementedError

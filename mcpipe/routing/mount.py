@@ -6,6 +6,7 @@ import copy
 import fnmatch
 from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias
+from urllib.parse import unquote
 
 import attrs
 
@@ -51,7 +52,11 @@ class Rules:
         """Judge an entry by its name or, where a template matched a URI, by both."""
         if self.include is not None and not any(_matches(name, self.include) for name in names):
             return False
-        return not self.exclude or not any(_matches(name, self.exclude) for name in names)
+        if not self.exclude:
+            return True
+        # A template reads "secre%74" and "secret?x" as "secret".
+        plain = (unquote(name.partition("?")[0]) for name in names)
+        return not any(_matches(name, self.exclude) for name in (*names, *plain))
 
     def outward(self, kind: Kind, name: str) -> str:
         if kind.naming == "name" and name in self.rename:
@@ -105,6 +110,7 @@ class Mount(Source, Watcher):
                 self._watches.append((mount.child.catalogue, _Announcements(mount)))
         for router, watcher in self._watches:
             router.watchers.append(watcher)
+        self._announce_computed()
 
     def detach(self) -> None:
         for router, watcher in self._watches:
@@ -112,6 +118,14 @@ class Mount(Source, Watcher):
         self.parent.remove_source(self)
         for mount in self._in_charge_of():
             self.parent.owner.lifespan.remove(mount.child.lifespan)
+        self._announce_computed()
+
+    def computed(self) -> list[Kind]:
+        return [kind for source in self.view.sources for kind in source.computed()]
+
+    def _announce_computed(self) -> None:
+        for changed in dict.fromkeys(kind.changed for kind in self.computed()):
+            self.parent.announce(Change(str(changed), guard=self._guard))
 
     def _in_charge_of(self) -> list[Mount]:
         """This mount and, for an import, the copied mounts below it, which nobody else keeps."""
@@ -244,7 +258,9 @@ class Mount(Source, Watcher):
         if not permits(self._guard, request.identity):
             return {}
         async with self.child.lifespan:
-            result = await self.child(request.replace(catalogue=self.view))
+            result = await self.child(
+                request.replace(catalogue=self.view, came_from=(self, request))
+            )
         result = names.rename(result, method.renames, self.rules.outward)
         if (key := kind.key) is not None:
             shown = [item for item in result.get(kind.field, ()) if self.rules.shows(item[key])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
@@ -10,7 +11,7 @@ import attrs
 from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.lifespan import Lifespan
 from mcpipe.pipeline.request import Request, Result
-from mcpipe.protocol.errors import Forbidden, McpError, ToolError, quoted
+from mcpipe.protocol.errors import UNAVAILABLE, Forbidden, McpError, ToolError, quoted
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.routing import names
 from mcpipe.routing.access import Policy, permits
@@ -20,6 +21,10 @@ from mcpipe.routing.methods import CORE, METHODS, RESOURCES, TEMPLATES, Kind, Me
 # Serves a method on this server. It gets the request's target; a listing has none.
 Responder: TypeAlias = Callable[[Request, Any], Awaitable[Result]]
 
+#: A list under this key of `Request.state` gets (request, source, error) for each failed share.
+LEFT_OUT = "mcpipe.left_out"
+
+_CACHE_HINTS = {"ttlMs", "cacheScope"}
 _FLAGS = {
     "tools": {"listChanged": True},
     "prompts": {"listChanged": True},
@@ -183,7 +188,7 @@ class Router(Catalogue):
             share = await self._share(source, method, request)
             public = public and share.get("cacheScope") == "public"
             ttl = min(ttl, share.get("ttlMs", ttl))
-            result = share | result
+            result = {key: share[key] for key in share.keys() - _CACHE_HINTS} | result
             for item in share.get(kind.field, ()):
                 if kind.key is not None:
                     holder = self.get(kind, name := item[kind.key])
@@ -200,8 +205,11 @@ class Router(Catalogue):
         try:
             return await source.listing(method, request)
         except Exception as error:  # One failing child must not take the others' entries with it.
+            request.state.get(LEFT_OUT, []).append((request, source, error))
             expected = isinstance(error, McpError | ToolError)
-            logger.warning(
+            down = isinstance(error, McpError) and error.code == UNAVAILABLE  # Already reported.
+            logger.log(
+                logging.DEBUG if down else logging.WARNING,
                 "%s of %r leaves out %s: %s",
                 *(method.name, self.owner.name, source, quoted(str(error))),
                 exc_info=not expected,
