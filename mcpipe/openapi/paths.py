@@ -22,8 +22,7 @@ class Paths:
 
     def fill(self, template: str, values: Mapping[str, str]) -> str:
         """`values` are percent-encoded. But many servers decode a path before they route it."""
-        parts = VARIABLE.split(_route(template))
-        path = "".join(values[part] if i % 2 else literal(part) for i, part in enumerate(parts))
+        path = _filled(_route(template), values)
         decoded = _segments(unquote(path))
         empty = not all(_segments(unquote(value)) for value in values.values())
         if values and (empty or any(each.partition(";")[0] in (".", "..") for each in decoded)):
@@ -35,9 +34,14 @@ class Paths:
         return path
 
 
-def fixed_query(template: str) -> str:
+def own_query(template: str, values: Mapping[str, str]) -> str:
     """Some documents tell operations apart by a query or a fragment in the path."""
-    return quote(template.partition("#")[0].partition("?")[2], safe="%&=")
+    return _filled(template.partition("#")[0].partition("?")[2], values)
+
+
+def _filled(template: str, values: Mapping[str, str]) -> str:
+    parts = VARIABLE.split(template)
+    return "".join(values[part] if i % 2 else literal(part) for i, part in enumerate(parts))
 
 
 def _route(template: str) -> str:

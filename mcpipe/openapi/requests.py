@@ -34,7 +34,7 @@ class Requests:
         in_path: dict[str, str] = {}
         headers = httpx2.Headers({"accept": self.accept, "user-agent": "mcpipe"})
         pairs: dict[str, list[tuple[str, str]]] = {"query": [], "cookie": []}
-        query = [self.base.query.decode(), paths.fixed_query(self.operation.path)]
+        query = [self.base.query.decode()]
         for argument, slot in self.arguments.slots.items():
             value = _written(slot, values.get(argument))
             if slot.place == "path":
@@ -51,6 +51,7 @@ class Requests:
             elif slot.place in ("query", "querystring"):
                 pairs["query"] += slot.style.pairs(slot.name, value)
         path = self.all_paths.fill(self.operation.path, in_path)
+        query.append(paths.own_query(self.operation.path, in_path))
         content = None
         if self.arguments.body and (body := self._body(values)) is not _NO_BODY:
             headers["content-type"], content = self.arguments.body.encode(body)

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from mcpipe.openapi.document import MAX_HOPS, Document, field
+from mcpipe.pipeline.failures import logger
 from mcpipe.protocol import codec
 from mcpipe.protocol.errors import quoted
 from mcpipe.protocol.jsonrpc import Json
@@ -96,8 +97,8 @@ def _own(schema: Json) -> Shape:
     if "example" in schema:
         keywords.setdefault("examples", [schema["example"]])
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if keywords.get(flag) is True:
-            keywords[flag] = keywords.pop(bound, None)
+        if isinstance(keywords.get(flag), bool) and keywords.pop(flag) and bound in keywords:
+            keywords[flag] = keywords.pop(bound)
     if keywords.get("type") == "string" and isinstance(keywords.get("enum"), list):
         # In YAML, `enum: [1, 2]` is an easy slip for `["1", "2"]`.
         keywords["enum"] = [v if v is None else codec.texts([v])[0] for v in keywords["enum"]]
@@ -120,11 +121,12 @@ def _own(schema: Json) -> Shape:
 
 def _is_valid(keyword: str, value: Any) -> bool:
     """A pattern in another dialect, or a bound of the wrong type, must not cost the operation."""
+    if keyword in ("title", "description"):
+        return isinstance(value, str)
     try:
-        text = codec.encode({keyword: value})
+        return _compiles(codec.encode({keyword: value}))
     except codec.EncodeError:
-        return False
-    return isinstance(value, str) if keyword in ("title", "description") else _compiles(text)
+        return False  # An infinite bound is no bound.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,6 +134,7 @@ def _compiles(text: bytes) -> bool:
     try:
         Schema(codec.decode(text))
     except ValueError:
+        logger.warning("Left out of a schema, as it is not valid: %s", quoted(text.decode()))
         return False
     return True
 

@@ -245,3 +245,8 @@ async def test_loopback_ignores_the_proxy_of_the_environment(shop, monkeypatch):
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "")
     assert (await sent(f"{shop}/openapi.json", None, tool="search")) == {"result": []}
+
+
+async def test_a_query_that_is_written_in_the_path(shop):
+    request = await sent(document("/echo?do=find&q={q}#variant"), shop, {"q": "a&do=drop"})
+    assert (request["path"], request["query"]) == ("/echo", "do=find&q=a%26do%3Ddrop")

@@ -91,3 +91,9 @@ async def test_past_the_budget_only_the_type_is_checked(shop):
         deep = {"a": deep}
     assert json.loads((await sent(source, shop, deep, max_schema_bytes=1000))["body"]) == deep
     assert (await call(source, shop, {"a": {"b": 1}}, max_schema_bytes=1000)).is_error
+
+
+async def test_an_invalid_keyword_is_left_out_with_a_warning(caplog):
+    source = document(parameters=[parameter("n", schema={"type": "integer", "maximum": "seven"})])
+    assert (await tools(source))["op"].input_schema["properties"] == {"n": {"type": "integer"}}
+    assert '{"maximum":"seven"}' in caplog.text
