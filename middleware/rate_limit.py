@@ -57,7 +57,9 @@ def caller_key(request: Request) -> str:
 
 
 def is_free(request: Request) -> bool:
-    return request.id is None or request.method in _FREE or request.method.endswith("/list")
+    if request.id is None:
+        return request.method.startswith("notifications/")
+    return request.method in _FREE or request.method.endswith("/list")
 
 
 class RateLimit:
@@ -86,17 +88,39 @@ class RateLimit:
         self._free = free
         self._buckets = buckets or MemoryBuckets(max_keys)
         self._rounds = buckets or MemoryBuckets(max_keys)
+        self._mark = f"mcpipe.rate_limit/{rate}/{self._burst}"
 
     async def __call__(self, request: Request, call_next: Handler) -> Result:
-        if self._free(request) or (request.peer.round > 1 and await self._is_paid_for(request)):
+        if self._free(request):
             return await call_next(request)
-        if wait := await self._buckets.take(str(self._key(request)), self._rate, self._burst):
+        peer = request.peer
+        is_paid_for = peer.round > 1 and await self._is_paid_for(request)
+        if not is_paid_for and (
+            wait := await self._buckets.take(str(self._key(request)), self._rate, self._burst)
+        ):
             wait_ms = math.ceil(wait * 1000)
             message = f"Rate limit exceeded: try again in {wait_ms / 1000:g} s"
             raise Refusal(RATE_LIMITED, message, {"retryAfterMs": wait_ms})
-        return await call_next(request)
+        try:
+            return await call_next(request)
+        except BaseException:
+            if peer.paused:
+                with trio.CancelScope(shield=True):
+                    await self._first_round_here(request)
+            raise
 
     async def _is_paid_for(self, request: Request) -> bool:
-        """A call pays in its first round. A later round is free, unless it is resent."""
-        key = f"round:{request.call_id}:{request.round}"
+        """A call pays in the first round that gets here. A later one is free, unless resent."""
+        if await self._first_round_here(request) == request.round:
+            return False
+        key = f"round:{self._mark}:{request.call_id}:{request.round}"
         return not await self._rounds.take(key, 1 / _ROUND_REFILL_SECONDS, 1)
+
+    async def _first_round_here(self, request: Request) -> int:
+        """Not always 1: a gate further out may have paused the call before."""
+
+        async def now() -> int:
+            return request.round
+
+        first: int = await request.peer.once(self._mark, now)
+        return first

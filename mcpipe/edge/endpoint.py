@@ -17,6 +17,7 @@ from mcpipe.pipeline.request import Result
 from mcpipe.protocol import errors, jsonrpc, versions
 from mcpipe.protocol.errors import INVALID_REQUEST, Malformed, McpError, ToolError
 from mcpipe.protocol.jsonrpc import Call, Incoming, Invalid, Message, Reply
+from mcpipe.routing.methods import CORE
 from mcpipe.routing.router import Service
 
 
@@ -40,6 +41,8 @@ class Endpoint:
         if call.id is None:
             if call.method == jsonrpc.CANCELLED:
                 exchange.cancel(call.params.get("requestId"))
+            elif call.method in CORE:  # A request without an id: nobody could learn its outcome.
+                return None
         elif call.id in exchange.running:
             problem = f"Invalid request: the id {errors.quoted(call.id)} is still in use"
             return _response(call, Malformed(INVALID_REQUEST, problem))

@@ -133,7 +133,7 @@ class Lifespan:
             if is_interruption(error):
                 raise
             run.error = error
-            if run.settled.is_set() and self._users:  # Nobody is waiting to be told.
+            if self._users and not run.settled.statistics().tasks_waiting:  # Nobody to be told.
                 logger.error("The lifespan of %r failed", self._name, exc_info=error)
         finally:
             if self._run is run:
