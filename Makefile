@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
+NPM_INSTALL := npm install --silent --no-audit --no-fund --no-package-lock
 
 .PHONY: demo test lint conformance bench
 
@@ -19,8 +20,8 @@ lint: .venv/ready
 conformance: .venv/ready .node/ready
 	$(BIN)/python -m tests.conformance.run
 
-bench: .venv/ready
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv-bench/ready .node/bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,9 +33,20 @@ bench: .venv/ready
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
+.venv-bench/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable '.[bench]'
+	touch $@
+
+.node/bench/ready: benchmarks/package.json benchmarks/servers/typescript.mjs
+	mkdir -p .node/bench
+	cp $^ .node/bench/
+	cd .node/bench && $(NPM_INSTALL)
+	touch $@
+
 .node/ready: tests/conformance/package.json
 	@node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' || { echo 'This needs Node 22 or newer on PATH.'; exit 1; }
 	mkdir -p .node
 	cp $< .node/
-	cd .node && npm install --silent --no-audit --no-fund --no-package-lock
+	cd .node && $(NPM_INSTALL)
 	touch $@

@@ -1,6 +1,7 @@
 """MCP servers on trio: typed handlers behind middleware, on every protocol revision."""
 
 from mcpipe.client.client import Client
+from mcpipe.client.command import Command
 from mcpipe.pipeline.caller import HttpRequest, Identity
 from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.peer import Peer, Relay
@@ -36,6 +37,7 @@ from mcpipe.protocol.types import (
     TemplateInfo,
     ToolInfo,
 )
+from mcpipe.proxy.proxy import Proxy
 from mcpipe.registry.context import Context
 from mcpipe.registry.hints import Field
 from mcpipe.registry.prompts import Prompt
@@ -47,6 +49,7 @@ __all__ = [
     "Answer",
     "Audio",
     "Client",
+    "Command",
     "Completion",
     "Content",
     "Context",
@@ -69,6 +72,7 @@ __all__ = [
     "PromptArgument",
     "PromptInfo",
     "PromptResult",
+    "Proxy",
     "Question",
     "Relay",
     "Request",

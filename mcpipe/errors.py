@@ -1,5 +1,12 @@
 """Error codes, and the exceptions that carry them."""
 
+from mcpipe.client.errors import (
+    CommandNotFound,
+    ConnectionFailed,
+    HttpStatusError,
+    ProcessExited,
+    ProtocolError,
+)
 from mcpipe.protocol.errors import (
     FAILED,
     FORBIDDEN,
@@ -43,10 +50,15 @@ __all__ = [
     "UNAVAILABLE",
     "UNSUPPORTED_VERSION",
     "AnswerTimeout",
+    "CommandNotFound",
+    "ConnectionFailed",
     "Forbidden",
+    "HttpStatusError",
     "InvalidArguments",
     "McpError",
     "MissingCapability",
+    "ProcessExited",
+    "ProtocolError",
     "Refusal",
     "ResourceNotFound",
     "ToolError",

@@ -5,7 +5,7 @@ from time import perf_counter
 
 from mcpipe.middleware.outcome import error_of, outcome_of
 from mcpipe.pipeline.request import Handler, Request, Result
-from mcpipe.protocol.errors import quoted
+from mcpipe.protocol.errors import one_line, quoted
 
 
 class Logging:
@@ -45,9 +45,9 @@ class Logging:
         if not self._logger.isEnabledFor(level):
             return
         ms = (perf_counter() - start) * 1000
-        method, name = _line(request.method), request.name and _line(request.name)
-        identity = request.identity and _line(request.identity.subject)
-        error = _line(error_of(ending) or "") if failed else None
+        method, name = one_line(request.method), request.name and one_line(request.name)
+        identity = request.identity and one_line(request.identity.subject)
+        error = one_line(error_of(ending) or "") if failed else None
         text = (
             f"{method} {name} {outcome} {ms:.1f} ms" if name else f"{method} {outcome} {ms:.1f} ms"
         )
@@ -62,8 +62,3 @@ class Logging:
             record.msg = f"{text} arguments={quoted(request.arguments, 2000)}"
             fields["mcp_arguments"] = request.arguments
         self._logger.handle(record)
-
-
-def _line(text: str) -> str:
-    """Keep a caller's text from forging a line or a terminal's control sequence."""
-    return text if len(text) <= 200 and text.isprintable() else quoted(text)

@@ -1,6 +1,9 @@
 """A message a line, over any trio stream."""
 
 import codecs
+import os
+import select
+import stat
 
 import trio
 
@@ -20,6 +23,8 @@ class LineWire:
         self._limit = max_message_bytes
         self._partial = bytearray()
         self._skipping = False  # Through the rest of a line that was refused as too long.
+        fd = sink.fileno() if isinstance(sink, trio.lowlevel.FdStream) else None
+        self._pipe = sink if fd is not None and stat.S_ISFIFO(os.fstat(fd).st_mode) else None
 
     async def receive(self) -> list[Frame]:
         while chunk := bytes(await self._source.receive_some(_CHUNK)):
@@ -53,4 +58,10 @@ class LineWire:
         await self._sink.send_all(b"\n".join([*messages, b""]))
 
     def offer(self, message: bytes) -> bool:
-        return False
+        """A pipe takes a short write whole or not at all."""
+        if self._pipe is None or len(message) >= select.PIPE_BUF:
+            return False
+        try:
+            return os.write(self._pipe.fileno(), message + b"\n") > 0  # type: ignore[attr-defined]
+        except OSError:
+            return False

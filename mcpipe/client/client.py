@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+import ssl
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import trio
 
-from mcpipe.client.dialogue import Dialogue
+from mcpipe.client.dialogue import Dialogue, TooOld
 from mcpipe.client.errors import ProtocolError
 from mcpipe.client.handlers import Handlers, Roots, WithProgress
+from mcpipe.client.known_tools import KnownTools
+from mcpipe.client.link import Link, WireLink
+from mcpipe.client.skills import SkillCalls
 from mcpipe.client.subscriptions import Subscriptions
-from mcpipe.client.targets import Target, open_link
+from mcpipe.client.targets import Destination, Target
 from mcpipe.pipeline.caller import Identity
 from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.peer import Peer
 from mcpipe.pipeline.request import Middleware, Request, Result, chain
+from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import codec, types, versions
 from mcpipe.protocol.content import PromptResult, ResourceContents, ToolResult
 from mcpipe.protocol.errors import TIMED_OUT, McpError
@@ -31,7 +37,7 @@ CLIENT_LIMITS = Limits(max_message_bytes=32 * 2**20)
 _MAX_PAGES = 10_000
 
 
-class Client:
+class Client(SkillCalls):
     """Talks to one server, inside `async with`. It finds the era unless given a version.
 
     Handlers may be sync or async. `on_elicit` returns the form's value, an `Answer`, or None to
@@ -43,6 +49,9 @@ class Client:
         target: Target,
         *,
         identity: Identity | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: Any = None,
+        ssl_context: ssl.SSLContext | None = None,
         protocol_version: str | None = None,
         middleware: Iterable[Middleware] = (),
         on_elicit: Callable[[types.Question], Any] | None = None,
@@ -58,8 +67,7 @@ class Client:
     ) -> None:
         if protocol_version not in (None, *versions.ALL):
             raise ValueError(f"protocol_version is one of {', '.join(versions.ALL)}")
-        self._target = target
-        self._identity = identity
+        self._destination = Destination(target, limits, identity, headers, auth, ssl_context)
         self._wanted_version = protocol_version
         self._middleware = list(middleware)
         handlers = Handlers(on_elicit, on_sample, roots, on_log, on_notification)
@@ -84,15 +92,44 @@ class Client:
     async def _connect(self) -> AsyncIterator[None]:
         if self._open is not None:
             raise RuntimeError("This client is already connected")
-        limits, capabilities = self._limits, self._declared
-        async with open_link(self._target, self._identity, limits, self._subscriptions) as link:
-            dialogue = Dialogue(link, self._info, capabilities, self._log_level, limits)
-            await dialogue.open(self._wanted_version, self._subscriptions)
-            self._open, self._chain = dialogue, chain(self._middleware, dialogue.send)
+        too_old: TooOld | None = None
+        while True:
             try:
+                async with self._destination.open(self._subscriptions, again=bool(too_old)) as link:
+                    dialogue = await self._agree(link, probe=too_old is None)
+                    too_old = None
+                    async with self._connected(dialogue):
+                        yield
+                    return
+            except (TooOld, McpError) as error:
+                if too_old is None and isinstance(error, TooOld):
+                    too_old = error
+                elif too_old is None and isinstance(error, McpError):
+                    raise
+                else:  # For a URL, the first refusal is the one that says what is wrong.
+                    raise (too_old and too_old.__cause__) or error from None
+
+    async def _agree(self, link: Link, *, probe: bool) -> Dialogue:
+        dialogue = Dialogue(link, self._info, self._declared, self._log_level, self._limits)
+        with trio.move_on_after(math.inf if self._timeout is None else self._timeout):
+            await dialogue.open(self._wanted_version, self._subscriptions, probe=probe)
+            return dialogue
+        raise McpError(TIMED_OUT, f"The server did not answer within {self._timeout:g} s (timeout)")
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, dialogue: Dialogue) -> AsyncIterator[None]:
+        async def end_subscriptions() -> None:
+            self._subscriptions.end(await dialogue.link.lost())
+
+        self._open, self._chain = dialogue, chain(self._middleware, dialogue.send)
+        self._known = KnownTools(self.list_tools, self._chain, self._subscriptions)
+        try:
+            async with background() as nursery:
+                if isinstance(dialogue.link, WireLink):  # Over HTTP, a session may come back.
+                    nursery.start_soon(end_subscriptions)
                 yield
-            finally:
-                self._open = None
+        finally:
+            self._open = None
 
     @property
     def _dialogue(self) -> Dialogue:
@@ -136,7 +173,15 @@ class Client:
             token = {"progressToken": 0} if on_progress else {}
             sent["_meta"] = {**sent.get("_meta", {}), **(meta or {}), **token}
         listener: Peer = WithProgress(peer, on_progress) if on_progress else peer
-        request = Request(method, sent, next(self._ids), None, self._declared, peer=listener)
+        request = Request(
+            method,
+            sent,
+            next(self._ids),
+            None,
+            self._declared,
+            peer=listener,
+            catalogue=self._known,
+        )
         if (seconds := self._timeout if timeout is None else timeout) is None:
             return await self._chain(request)
         with trio.move_on_after(seconds):
@@ -158,10 +203,11 @@ class Client:
             await self.request("logging/setLevel", {"level": level})
         self._dialogue.log_level = level
 
-    async def _list(self, method: str, field: str, read: Callable[[Json], T]) -> list[T]:
+    async def _list(
+        self, method: str, field: str, read: Callable[[Json], T], params: Json | None = None
+    ) -> list[T]:
         items: list[T] = []
         cursors: dict[Any, None] = {}
-        params: Json = {}
         while len(cursors) < _MAX_PAGES:
             page = await self.request(method, params)
             items += _read(each(read), page, field)
@@ -169,7 +215,7 @@ class Client:
                 return items
             if not isinstance(cursor, str) or cursor in cursors:
                 break
-            cursors[cursor], params = None, {"cursor": cursor}
+            cursors[cursor], params = None, {**(params or {}), "cursor": cursor}
         raise ProtocolError(f"The pages of {method} do not end")
 
     async def list_tools(self) -> list[types.ToolInfo]:

@@ -1,10 +1,11 @@
 """The client's edge: finds the server's era, and from then on speaks it."""
 
+import functools
 from collections.abc import Mapping
 
 import trio
 
-from mcpipe.client.errors import ProtocolError
+from mcpipe.client.errors import ConnectionFailed, HttpStatusError, ProtocolError
 from mcpipe.client.link import Link
 from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.peer import QUESTIONS, Peer
@@ -15,6 +16,10 @@ from mcpipe.protocol.errors import McpError
 from mcpipe.protocol.jsonrpc import Json
 
 _PROBE_SECONDS = 5
+
+
+class TooOld(Exception):
+    """The server did not survive the probe, or does not know the transport."""
 
 
 class Dialogue:
@@ -31,12 +36,19 @@ class Dialogue:
         self._capabilities = capabilities
         self._limits = limits
 
-    async def open(self, version: str | None, peer: Peer) -> None:
+    async def open(self, version: str | None, peer: Peer, *, probe: bool) -> None:
         """Agree on `version`, or else on the newest one that both sides have."""
         if version in versions.MODERN:
             await self._discover(peer)
-        elif version is not None or not await self._probe(peer):
-            await self._initialize(version or versions.LEGACY[0], peer)
+        elif version is not None or not (probe and await self._probe(peer)):
+            try:
+                await self._initialize(version or versions.LEGACY[0], peer)
+            except McpError as error:
+                if isinstance(error, HttpStatusError) and error.status in (400, 404, 405):
+                    raise TooOld from error
+                if version is not None or versions.MODERN[0] not in _supported(error):
+                    raise
+                await self._discover(peer)  # It was only too slow for the probe.
         if version not in (None, self.version):
             problem = f"The server answered {version} with {self.version}"
             raise McpError(errors.UNSUPPORTED_VERSION, problem)
@@ -45,17 +57,29 @@ class Dialogue:
         with trio.move_on_after(_PROBE_SECONDS):
             try:
                 await self._discover(peer)
-            except McpError as error:  # Older servers have no agreed way to refuse.
-                if error.code == errors.UNAVAILABLE:
-                    raise
-            else:
                 return self.version in self.description.get("supportedVersions", ())
+            except HttpStatusError as error:
+                if error.status in (401, 403):
+                    raise
+                return False
+            except ConnectionFailed:
+                if not self.link.restartable:
+                    raise
+            except McpError:  # Older servers have no agreed way to refuse.
+                return False
+        if self.link.restartable:
+            raise TooOld
         return False
 
     async def _discover(self, peer: Peer) -> None:
-        result = await self.link.request(
-            "server/discover", self._stamped({}, self._capabilities, None), peer
-        )
+        self.modern = True
+        params = self._stamped({}, self._capabilities, None)
+        try:
+            result = await self.link.request("server/discover", params, peer)
+        except McpError as error:
+            if self.version not in _supported(error):
+                raise
+            result = await self.link.request("server/discover", params, peer)
         info = result.get("_meta", {}).get(versions.SERVER_INFO_KEY)
         self.description = {**result, "serverInfo": info or {"name": "unknown"}}
 
@@ -91,9 +115,10 @@ class Dialogue:
             return await self.link.request(method, request.params, peer)
         level = peer.log_level or self.log_level
         first = params = self._stamped(request.params, request.client_capabilities, level)
-        for _ in range(self._limits.max_rounds + 1):
-            try:
-                result = await self.link.request(method, params, peer)
+        for number in range(self._limits.max_rounds + 1):
+            try:  # As a step, so that a proxy's modern caller does not repeat the earlier rounds.
+                send = functools.partial(self.link.request, method, params, peer)
+                result: Result = await peer.once(f"round-{number}", send)
             except McpError as error:
                 if method == "resources/read" and _is_not_found(error):
                     raise McpError(errors.RESOURCE_NOT_FOUND, error.message, error.data) from None
@@ -106,6 +131,12 @@ class Dialogue:
             params = {**first, **await _next_round(result, peer)}
         problem = f"The server still asks after {self._limits.max_rounds} rounds (max_rounds)"
         raise McpError(errors.LIMIT_EXCEEDED, problem)
+
+
+def _supported(error: McpError) -> list[object]:
+    """Return the versions that a refusal of ours offers instead."""
+    offered = error.data.get("supported") if isinstance(error.data, dict) else None
+    return offered if error.code == errors.UNSUPPORTED_VERSION and isinstance(offered, list) else []
 
 
 def _is_not_found(error: McpError) -> bool:

@@ -1,6 +1,6 @@
 """Failures on the client's side of a connection."""
 
-from mcpipe.protocol.errors import FAILED, McpError
+from mcpipe.protocol.errors import FAILED, UNAVAILABLE, McpError
 
 
 class ProtocolError(McpError):
@@ -8,3 +8,33 @@ class ProtocolError(McpError):
 
     def __init__(self, message: str) -> None:
         super().__init__(FAILED, message)
+
+
+class ConnectionFailed(McpError):
+    """The server cannot be reached, or no longer. A call that this ends may have run."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(UNAVAILABLE, message)
+
+
+class CommandNotFound(ConnectionFailed):
+    """The server's program could not be started."""
+
+
+class ProcessExited(ConnectionFailed):
+    """The server's process ended. `status` is negative for a signal; `stderr` is its last lines."""
+
+    def __init__(self, program: str, status: int, stderr: str) -> None:
+        how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        super().__init__(f"{program} {how}" + (f": {stderr}" if stderr else ""))
+        self.status = status
+        self.stderr = stderr
+
+
+class HttpStatusError(ConnectionFailed):
+    """The server refused with an HTTP `status`. `challenge` is its WWW-Authenticate header."""
+
+    def __init__(self, message: str, status: int, challenge: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.challenge = challenge

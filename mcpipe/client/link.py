@@ -1,11 +1,15 @@
 """A link carries a client's messages to one server. It knows nothing of eras."""
 
 import contextlib
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 
+from mcpipe.client.errors import ConnectionFailed
 from mcpipe.edge.connection import Connection, Wire
+from mcpipe.edge.exchange import Exchange
+from mcpipe.edge.hub import LIST_CHANGES
 from mcpipe.pipeline import failures
 from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.peer import QUESTIONS, Peer
@@ -14,14 +18,21 @@ from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import errors, jsonrpc, versions
 from mcpipe.protocol.errors import McpError, ToolError
 from mcpipe.protocol.jsonrpc import Call, Incoming, Json, RequestId
-from mcpipe.routing.methods import METHODS
+from mcpipe.routing.methods import METHODS, RESOURCE_UPDATED
 
 PROGRESS = "notifications/progress"
 LOG = "notifications/message"
 LISTEN = "subscriptions/listen"
+CHANGES = frozenset((RESOURCE_UPDATED, *LIST_CHANGES.values()))
+
+_HOUSEKEEPING = ("/list", "/listen", "subscribe", "/setLevel", "ping")
+_LINGER_SECONDS = 5  # How long a server may go on speaking of a call that was cancelled.
 
 
 class Link:
+    #: Whether a server that chokes on the first message can be started anew.
+    restartable = False
+
     async def request(self, method: str, params: Json, peer: Peer) -> Result:
         """Send a request and return its result. What the server says about it goes to `peer`."""
         raise NotImplementedError
@@ -30,8 +41,34 @@ class Link:
         raise NotImplementedError
 
     async def lost(self) -> McpError:
-        """Wait until the link can carry no more, and return why."""
+        """Wait until the server is gone, and return why."""
         raise NotImplementedError
+
+
+class OpenCalls:
+    """Logs and questions name no request. They go to a call only if it can be no other caller's."""
+
+    def __init__(self) -> None:
+        self.peers: dict[RequestId, Peer] = {}
+        self._doubt_until = -math.inf
+        self._doubted: str | None = None
+
+    def add(self, request_id: RequestId, method: str, peer: Peer) -> None:
+        if not method.endswith(_HOUSEKEEPING):
+            self.peers[request_id] = peer
+
+    def remove(self, request_id: RequestId, *, answered: bool) -> None:
+        if (peer := self.peers.pop(request_id, None)) and not answered:
+            now = trio.current_time()
+            alone = now > self._doubt_until or self._doubted == peer.caller
+            self._doubt_until, self._doubted = now + _LINGER_SECONDS, peer.caller if alone else None
+
+    def owner(self) -> RequestId | None:
+        callers = [peer.caller for peer in self.peers.values()]
+        if trio.current_time() <= self._doubt_until:
+            callers.append(self._doubted)
+        certain = len(callers) == 1 or (None not in callers and len(set(callers)) == 1)
+        return next(reversed(self.peers), None) if certain else None
 
 
 def with_token(params: Json, request_id: RequestId) -> Json:
@@ -42,8 +79,18 @@ def with_token(params: Json, request_id: RequestId) -> Json:
     return {**params, "_meta": {**meta, "progressToken": request_id}}
 
 
-async def answer(call: Call, peer: Peer) -> Result | McpError:
-    """Serve a request that a legacy server sent us."""
+async def answer(call: Call, peer: Peer, exchange: Exchange) -> bytes | None:
+    """Serve a request that a legacy server sent us. There is no reply if it takes that back."""
+    assert call.id is not None
+    try:
+        with trio.CancelScope() as exchange.running[call.id]:
+            return jsonrpc.reply(call.id, await _outcome(call, peer))
+        return None
+    finally:
+        exchange.running.pop(call.id, None)
+
+
+async def _outcome(call: Call, peer: Peer) -> Result | McpError:
     try:
         if call.method in QUESTIONS:
             return await peer.ask(call.method, call.params)
@@ -60,21 +107,27 @@ class WireLink(Link):
 
     def __init__(self, wire: Wire, limits: Limits, fallback: Peer) -> None:
         self.connection = Connection(wire, self._serve, limits)
+        #: Finds out why the connection ended, if there is more to say than that it did.
+        self.diagnose: Callable[[], Awaitable[McpError | None]] | None = None
         self._exchange = self.connection.exchange
         self._fallback = fallback
-        self._peers: dict[RequestId, Peer] = {}
+        self._calls = OpenCalls()
 
     async def request(self, method: str, params: Json, peer: Peer) -> Result:
-        with self._exchange.open(self.connection) as pending:
-            if method != LISTEN:
-                self._peers[pending.id] = peer
-            try:
-                await pending.send(method, with_token(params, pending.id))
-                while isinstance(message := await pending.next(), Call):
-                    await peer.notify(message.method, message.params)
-                return message
-            finally:
-                self._peers.pop(pending.id, None)
+        try:
+            with self._exchange.open(self.connection) as pending:
+                self._calls.add(pending.id, method, peer)
+                try:
+                    await pending.send(method, with_token(params, pending.id))
+                    while isinstance(message := await pending.next(), Call):
+                        await peer.notify(message.method, message.params)
+                    return message
+                finally:
+                    self._calls.remove(pending.id, answered=pending.outcome is not None)
+        except McpError as error:
+            if self._exchange.deaf is None or error.message != self._exchange.deaf.message:
+                raise
+        raise await self.lost()
 
     async def notify(self, method: str, params: Json) -> None:
         await trio.lowlevel.checkpoint()
@@ -83,7 +136,9 @@ class WireLink(Link):
 
     async def lost(self) -> McpError:
         await self.connection.ended.wait()
-        return self._exchange.deaf or McpError(errors.UNAVAILABLE, "The connection was closed")
+        cause = await self.diagnose() if self.diagnose else None
+        deaf = self._exchange.deaf
+        return cause or ConnectionFailed(deaf.message if deaf else "The connection was closed")
 
     async def _serve(self, message: Incoming) -> bytes | None:
         if not isinstance(message, Call):
@@ -91,33 +146,23 @@ class WireLink(Link):
         elif message.id is None:
             await self._notified(message)
         else:
-            return await self._asked(message, message.id)
+            owner = self._calls.owner()
+            peer = self._fallback if owner is None else self._calls.peers[owner]
+            return await answer(message, peer, self._exchange)
         return None
 
-    def _only_call(self) -> RequestId | None:
-        """Logs and questions name no request, so they are attributed only when one is open."""
-        return next(iter(self._peers)) if len(self._peers) == 1 else None
-
     async def _notified(self, call: Call) -> None:
+        if call.method == jsonrpc.CANCELLED:
+            return
         owner = call.params.get("_meta", {}).get(versions.SUBSCRIPTION_KEY)
         if call.method == PROGRESS:
             owner = call.params.get("progressToken")
-        elif call.method == LOG:
-            owner = self._only_call()
+        elif owner is None and call.method not in CHANGES:
+            owner = self._calls.owner()
         if jsonrpc.is_id(owner) and (pending := self._exchange.pending.get(owner)):
             pending.relate(call)
-        elif call.method != jsonrpc.CANCELLED:
+        else:
             await self._fallback.notify(call.method, call.params)
-
-    async def _asked(self, call: Call, request_id: RequestId) -> bytes | None:
-        owner = self._only_call()
-        peer = self._fallback if owner is None else self._peers[owner]
-        try:
-            with trio.CancelScope() as self._exchange.running[request_id]:
-                return jsonrpc.reply(request_id, await answer(call, peer))
-            return None
-        finally:
-            self._exchange.running.pop(request_id, None)
 
 
 @contextlib.asynccontextmanager

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import trio
 
-from mcpipe.client.link import LISTEN
+from mcpipe.client.link import CHANGES, LISTEN
 from mcpipe.edge.hub import LIST_CHANGES
 from mcpipe.pipeline.peer import Peer, Relay
 from mcpipe.pipeline.request import Handler, Request
@@ -23,7 +23,10 @@ _UNSUBSCRIBE_SECONDS = 2
 class Subscription(Peer):
     """An async iterator of notifications. Equal ones that have not been read yet merge."""
 
-    def __init__(self, lists: Sequence[str], uris: Sequence[str]) -> None:
+    def __init__(
+        self, lists: Sequence[str], uris: Sequence[str], on_change: Callable[[], None]
+    ) -> None:
+        self._on_change = on_change
         self.acknowledged = trio.Event()
         self.agreed: Json = {}
         self._topics = {(LIST_CHANGES[name], None) for name in lists}
@@ -43,6 +46,7 @@ class Subscription(Peer):
                 k: v for k, v in params.get("_meta", {}).items() if k != versions.SUBSCRIPTION_KEY
             }
             params = {key: value for key, value in params.items() if key != "_meta"}
+            self._on_change()
             self._unread[method, uri] = Notification(
                 method, params | {"_meta": meta} if meta else params
             )
@@ -77,17 +81,27 @@ class Subscriptions(Relay):
         super().__init__(outer)
         self.open: set[Subscription] = set()
         self.uris: Counter[str] = Counter()
+        self.changes = 0
 
     async def notify(self, method: str, params: Json) -> None:
+        self.changes += method in CHANGES
         for subscription in list(self.open):
             await subscription.notify(method, params)
         await super().notify(method, params)
+
+    def _changed(self) -> None:
+        self.changes += 1
+
+    def end(self, error: McpError) -> None:
+        """End what listens to a legacy session, which has no request that could fail."""
+        for subscription in self.open:
+            subscription.end(error)
 
     @contextlib.asynccontextmanager
     async def legacy(
         self, send: Handler, lists: Sequence[str], uris: Sequence[str]
     ) -> AsyncIterator[Subscription]:
-        subscription, held = Subscription(lists, uris), []
+        subscription, held = Subscription(lists, uris, self._changed), []
         self.open.add(subscription)
         try:
             for uri in uris:
@@ -110,7 +124,7 @@ class Subscriptions(Relay):
     async def modern(
         self, send: Handler, lists: Sequence[str], uris: Sequence[str]
     ) -> AsyncIterator[Subscription]:
-        subscription = Subscription(lists, uris)
+        subscription = Subscription(lists, uris, self._changed)
         wanted: Json = dict.fromkeys(lists, True) | (
             {"resourceSubscriptions": uris} if uris else {}
         )

@@ -38,6 +38,8 @@ class Peer:
     connection: str | None = None
     #: What handlers keep for the length of a legacy session; None where there is no session.
     session_state: dict[str, Any] | None = None
+    #: In a proxy: names whom the call is made for, so that no other caller gets its questions.
+    caller: str | None = None
 
     @functools.cached_property
     def call_id(self) -> str:
@@ -87,6 +89,7 @@ class Relay(Peer):
     connection = _outer("connection")
     session_state = _outer("session_state")
     call_id = _outer("call_id")
+    caller = _outer("caller")
 
     def __init__(self, outer: Peer) -> None:
         self.outer = outer

@@ -96,6 +96,11 @@ class Malformed(McpError):
     """The envelope of a request is wrong, not what it asks for. Over HTTP this is a 400."""
 
 
+def one_line(text: str, limit: int = 200) -> str:
+    """Keep a peer's text from forging a line or a terminal's control sequence."""
+    return text if len(text) <= limit and text.isprintable() else quoted(text, limit)
+
+
 def quoted(value: object, limit: int = 200) -> str:
     """Render a peer's value for a message or a log: on one line, and of bounded length."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)

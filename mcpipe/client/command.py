@@ -1,0 +1,149 @@
+"""A server in a child process, which is always reaped along with what it started."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+
+import trio
+
+from mcpipe.client.errors import CommandNotFound, ProcessExited
+from mcpipe.client.link import WireLink, open_wire_link
+from mcpipe.pipeline.failures import logger
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import Peer
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol.errors import UNAVAILABLE, McpError, one_line
+from mcpipe.transports.stream import LineWire
+
+_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
+_GRACE_SECONDS = 2
+_KEPT_LINES = 10
+_MAX_LINE = 2000
+
+
+class Command:
+    """A program that serves MCP on stdio. No shell runs it.
+
+    Of our environment it gets only PATH, HOME and a few such; `env` adds to those.
+    """
+
+    def __init__(
+        self,
+        program: str | os.PathLike[str],
+        *args: str | os.PathLike[str],
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.argv = tuple(map(os.fspath, (program, *args)))
+        self.env = dict(env or {})
+        self.cwd = cwd
+        if any("\0" in word for word in (*self.argv, *self.env, *self.env.values())):
+            raise ValueError("A command's arguments and environment cannot hold a NUL character")
+
+    def __repr__(self) -> str:
+        return f"<Command {shlex.quote(self.argv[0])}>"  # Arguments often hold secrets.
+
+
+@contextlib.asynccontextmanager
+async def open_command(command: Command, limits: Limits, fallback: Peer) -> AsyncIterator[WireLink]:
+    child = _Child(await _start(command), os.path.basename(command.argv[0]))
+    process = child.process
+    assert process.stdin is not None and process.stdout is not None
+    async with background() as nursery:
+        nursery.start_soon(child.log_stderr)
+        try:
+            wire = LineWire(process.stdout, process.stdin, limits.max_message_bytes)
+            async with open_wire_link(wire, limits, fallback) as link:
+                link.restartable, link.diagnose = True, child.exit_reason
+                nursery.start_soon(child.watch, link)
+                yield link
+        finally:
+            with trio.CancelScope(shield=True):
+                await child.reap()
+
+
+async def _start(command: Command) -> trio.Process:
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | command.env
+    try:
+        return await trio.lowlevel.open_process(
+            command.argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            cwd=command.cwd,
+            start_new_session=True,  # One signal then reaches a launcher and the server behind it.
+        )
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and error.filename == command.argv[0]:
+            raise CommandNotFound(f"Command not found: {command.argv[0]}") from None
+        raise CommandNotFound(f"Cannot start {command.argv[0]}: {error}") from None
+
+
+class _Child:
+    def __init__(self, process: trio.Process, name: str) -> None:
+        self.process = process
+        self._name = name
+        self._last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._logged = trio.Event()
+        self._swept = False
+
+    async def log_stderr(self) -> None:
+        assert self.process.stderr is not None
+        rest = b""
+        with contextlib.suppress(trio.ClosedResourceError):
+            async for chunk in self.process.stderr:
+                *lines, rest = (rest[:_MAX_LINE] + chunk).split(b"\n")
+                for line in lines:
+                    self._log(line)
+        self._log(rest)
+        self._logged.set()
+
+    def _log(self, line: bytes) -> None:
+        if text := line[:_MAX_LINE].decode(errors="replace").rstrip():
+            self._last_lines.append(text)
+            logger.getChild("stderr").info("%s: %s", self._name, one_line(text, _MAX_LINE))
+
+    async def watch(self, link: WireLink) -> None:
+        """What a dead server has started may keep its pipes open."""
+        await self.process.wait()
+        with trio.move_on_after(_GRACE_SECONDS / 4):
+            await link.connection.ended.wait()
+        self._sweep()
+        if not link.connection.ended.is_set():
+            link.connection.stop(McpError(UNAVAILABLE, "The server's process ended"))
+
+    async def exit_reason(self) -> McpError | None:
+        with trio.move_on_after(_GRACE_SECONDS):
+            await self.process.wait()
+            await self._logged.wait()
+        if self.process.returncode is None:
+            return None
+        return ProcessExited(self._name, self.process.returncode, "\n".join(self._last_lines))
+
+    async def reap(self) -> None:
+        process = self.process
+        assert process.stdin and process.stdout and process.stderr
+        await process.stdin.aclose()
+        with trio.move_on_after(_GRACE_SECONDS):
+            await process.wait()
+        self._signal(signal.SIGTERM)
+        with trio.move_on_after(_GRACE_SECONDS):
+            await process.wait()
+        self._sweep()
+        await process.wait()
+        await process.stdout.aclose()
+        await process.stderr.aclose()
+
+    def _sweep(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._swept = True  # From now on the group's id may come to be someone else's.
+
+    def _signal(self, number: int) -> None:
+        if not self._swept:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, number)

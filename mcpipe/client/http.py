@@ -1,0 +1,308 @@
+"""Streamable HTTP from the client's side: a POST for each message, on either era."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+
+import attrs
+import httpx2
+import trio
+
+from mcpipe.client.errors import ConnectionFailed, HttpStatusError, ProtocolError
+from mcpipe.client.link import CHANGES, PROGRESS, Link, OpenCalls, answer, with_token
+from mcpipe.client.mirroring import Mirroring
+from mcpipe.client.web import EVENTS, JSON, Unreachable, Web, media_type
+from mcpipe.edge.exchange import Exchange
+from mcpipe.pipeline.failures import logger
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import Peer
+from mcpipe.pipeline.request import Result
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol import errors, jsonrpc, versions
+from mcpipe.protocol.errors import McpError
+from mcpipe.protocol.jsonrpc import Call, Json, Reply, RequestId
+
+_SESSION = "mcp-session-id"
+_FAREWELL_SECONDS = 2
+_MAX_RESUMES = 5  # In a row, with no event between them.
+_MAX_RETRY_SECONDS = 30
+
+
+class _Expired(HttpStatusError):
+    """The session is unknown to the server, so the message did not run."""
+
+
+@attrs.define
+class _Position:
+    """How far a stream of events has been read, and how long to wait before reading on."""
+
+    last_id: str = ""
+    retry: float = 1
+
+
+class HttpLink(Link):
+    def __init__(self, web: Web, limits: Limits, fallback: Peer, nursery: trio.Nursery) -> None:
+        self._web = web
+        self._limits = limits
+        self._fallback = fallback
+        self._nursery = nursery
+        self._ids = itertools.count(1)
+        self._exchange = Exchange()
+        self._calls = OpenCalls()
+        self._mirroring = Mirroring()
+        #: The headers of a legacy session, and the requests that would set a new one up the same.
+        self._session: dict[str, str] = {}
+        self._setup: dict[tuple[str, str | None], Json] = {}
+        self._renewing = trio.Lock()
+        self._listening = trio.CancelScope()
+        self._to_cancel: set[RequestId] = set()
+        self._gone = trio.Event()
+        self._cause: McpError = ConnectionFailed("The client is closed")
+
+    async def request(self, method: str, params: Json, peer: Peer) -> Result:
+        if versions.VERSION_KEY in params.get("_meta", ()):
+            return await self._mirroring.request(self._post, method, params, peer)
+        if method == "initialize":
+            return await self._initialize(params)
+        session = self._session
+        try:
+            result = await self._post(method, params, session, peer)
+        except _Expired:
+            await self._renew(session)
+            result = await self._post(method, params, self._session, peer)
+        if method in ("resources/subscribe", "logging/setLevel"):
+            self._setup[method, params.get("uri")] = params
+        elif method == "resources/unsubscribe":
+            self._setup.pop(("resources/subscribe", params.get("uri")), None)
+        return result
+
+    async def notify(self, method: str, params: Json) -> None:
+        headers = self._session or {
+            "mcp-protocol-version": versions.MODERN[0],
+            "mcp-method": method,
+        }
+        await self._deliver(jsonrpc.notification(method, params), headers)
+        if method == "notifications/initialized":
+            await self._start_listening()
+
+    async def lost(self) -> McpError:
+        await self._gone.wait()
+        return self._cause
+
+    async def _initialize(self, params: Json) -> Result:
+        session: dict[str, str] = {}
+        result = await self._post("initialize", params, session, self._fallback)
+        if (version := result.get("protocolVersion")) in versions.LEGACY:
+            self._session = session | {"mcp-protocol-version": str(version)}
+            self._setup["initialize", None] = params
+        return result
+
+    async def _renew(self, expired: dict[str, str]) -> None:
+        async with self._renewing:
+            if self._session is expired:
+                (_, opening), *others = self._setup.items()
+                await self._initialize(opening)
+                await self.notify("notifications/initialized", {})
+                for (method, _), params in others:
+                    with contextlib.suppress(McpError):
+                        await self._post(method, params, self._session, self._fallback)
+                for method in sorted(CHANGES):  # Anything may have changed meanwhile.
+                    if method.endswith("list_changed"):
+                        await self._fallback.notify(method, {})
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, method: str, headers: dict[str, str], body: bytes | None = None
+    ) -> AsyncIterator[httpx2.Response]:
+        """Make a request, and raise whatever a status other than success means."""
+        kinds = (
+            {"accept": f"{JSON}, {EVENTS}", "content-type": JSON} if body else {"accept": EVENTS}
+        )
+        try:
+            async with self._web.exchange(method, headers | kinds, body) as response:
+                if not response.is_success:
+                    raise self._failure(response, await self._web.body(response), headers)
+                yield response
+        except Unreachable as error:
+            self._cause = error
+            self._gone.set()
+            raise
+
+    def _failure(self, response: httpx2.Response, body: bytes, sent: dict[str, str]) -> McpError:
+        refusal = self._web.refusal(response, body)
+        if refusal.status == 404 and _SESSION in sent:
+            return _Expired(refusal.message, 404)
+        said = jsonrpc.parse(body, self._limits.max_depth, 1)
+        if isinstance(said, Reply) and isinstance(said.outcome, McpError) and refusal.status != 401:
+            if said.id is not None or refusal.status in (400, 413):
+                return said.outcome
+        return refusal
+
+    async def _post(self, method: str, params: Json, headers: dict[str, str], peer: Peer) -> Result:
+        request_id = next(self._ids)
+        body = jsonrpc.request(request_id, method, with_token(params, request_id))
+        self._calls.add(request_id, method, peer)
+        reply = None
+        try:
+            reply = await self._await_reply(body, method == "initialize", headers, peer)
+        except trio.Cancelled:
+            if _SESSION in headers and method != "initialize" and not self._exchange.aborted:
+                self._to_cancel.add(request_id)  # A session's call outlives its response.
+                self._nursery.start_soon(self._cancel, request_id)
+            raise
+        finally:
+            self._calls.remove(request_id, answered=reply is not None)
+        if reply.id not in (request_id, None):
+            raise ProtocolError(
+                f"The server answered the request {errors.quoted(reply.id)} instead"
+            )
+        if isinstance(reply.outcome, McpError):
+            raise reply.outcome
+        return reply.outcome
+
+    async def _await_reply(
+        self, body: bytes, opening: bool, headers: dict[str, str], peer: Peer
+    ) -> Reply:
+        position = _Position()
+        try:
+            async with self._open("POST", headers, body) as response:
+                if opening and (session_id := response.headers.get(_SESSION)):
+                    headers[_SESSION] = session_id
+                if media_type(response) != EVENTS:
+                    return _reply_in(await self._web.body(response), response, self._limits)
+                if reply := await self._read_events(response, position, peer):
+                    return reply
+        except ConnectionFailed:
+            if not position.last_id:
+                raise
+        return await self._resume(position, headers, peer)
+
+    async def _resume(self, position: _Position, headers: dict[str, str], peer: Peer) -> Reply:
+        fruitless = 0
+        while position.last_id and "mcp-method" not in headers and fruitless < _MAX_RESUMES:
+            await trio.sleep(position.retry)
+            before = position.last_id
+            try:
+                async with self._open("GET", headers | {"last-event-id": before}) as response:
+                    if reply := await self._read_events(response, position, peer):
+                        return reply
+            except McpError as error:  # Not even an expired session: the call may have run.
+                if type(error) not in (ConnectionFailed, Unreachable):
+                    break
+            fruitless = fruitless + 1 if position.last_id == before else 0
+        raise ConnectionFailed("The server ended its response before the result")
+
+    async def _read_events(
+        self, response: httpx2.Response, position: _Position, peer: Peer | None
+    ) -> Reply | None:
+        async with self._web.events(response) as events:
+            async for event in events:
+                if event.id.isascii() and event.id.isprintable():
+                    position.last_id = event.id or position.last_id
+                if event.retry is not None:
+                    position.retry = min(max(event.retry / 1000, 0.05), _MAX_RETRY_SECONDS)
+                if event.event != "message" or not event.data.strip():
+                    continue
+                message = jsonrpc.parse(event.data.encode(), self._limits.max_depth, 1)
+                if isinstance(message, Call):
+                    await self._take(message, peer)
+                elif isinstance(message, Reply) and peer:
+                    return message
+                else:
+                    logger.warning("Ignored an event from the server: %.200r", message)
+        return None
+
+    async def _take(self, call: Call, peer: Peer | None) -> None:
+        """Deal with what the server sent on a request's stream, or with no `peer` on its own."""
+        if peer is None or (call.method in CHANGES and "_meta" not in call.params):
+            token = call.params.get("progressToken")
+            owner = token if call.method == PROGRESS and jsonrpc.is_id(token) else None
+            if call.method != PROGRESS and call.method not in CHANGES:
+                owner = self._calls.owner()
+            peer = self._calls.peers.get(owner or "", self._fallback)
+        if call.method == jsonrpc.CANCELLED:
+            self._exchange.cancel(call.params.get("requestId"))
+        elif call.id is None:
+            await peer.notify(call.method, call.params)
+        elif len(self._exchange.running) >= self._limits.max_in_flight:
+            raise ProtocolError("The server has too many questions open (max_in_flight)")
+        elif not self._exchange.aborted:
+            self._nursery.start_soon(self._answer, call, peer)
+
+    async def _answer(self, call: Call, peer: Peer) -> None:
+        if reply := await answer(call, peer, self._exchange):
+            try:
+                await self._deliver(reply, self._session)
+            except McpError as error:
+                logger.warning("An answer did not reach the server: %s", error)
+
+    async def _deliver(self, message: bytes, headers: dict[str, str]) -> None:
+        async with self._open("POST", headers, message) as response:
+            await self._web.body(response)
+
+    async def _cancel(self, request_id: RequestId) -> None:
+        with contextlib.suppress(McpError), trio.move_on_after(_FAREWELL_SECONDS):
+            await self.notify(jsonrpc.CANCELLED, {"requestId": request_id})
+        self._to_cancel.discard(request_id)
+
+    async def _start_listening(self) -> None:
+        self._listening.cancel()
+        self._listening, opened = trio.CancelScope(), trio.Event()
+        self._nursery.start_soon(self._listen, self._session, self._listening, opened)
+        with trio.move_on_after(0.5):  # Some servers send no headers before their first event.
+            await opened.wait()
+
+    async def _listen(
+        self, session: dict[str, str], scope: trio.CancelScope, opened: trio.Event
+    ) -> None:
+        """Keep the session's own stream open, if the server offers one."""
+        position, worked = _Position(), False
+        with scope:
+            while True:
+                resume = {"last-event-id": position.last_id} if position.last_id else {}
+                try:
+                    async with self._open("GET", session | resume) as response:
+                        opened.set()
+                        worked = media_type(response) == EVENTS
+                        await self._read_events(response, position, None)
+                except McpError as error:
+                    opened.set()
+                    if not worked:
+                        return
+                    if isinstance(error, _Expired):
+                        self._nursery.start_soon(self._renew_quietly, session)
+                    position.last_id = position.last_id if type(error) is ConnectionFailed else ""
+                await trio.sleep(position.retry)
+
+    async def _renew_quietly(self, expired: dict[str, str]) -> None:
+        with contextlib.suppress(McpError):
+            await self._renew(expired)
+
+    async def close(self) -> None:
+        self._exchange.abort(ConnectionFailed("The client is closed"))
+        self._listening.cancel()
+        self._gone.set()
+        with trio.move_on_after(_FAREWELL_SECONDS, shield=True), contextlib.suppress(McpError):
+            for request_id in list(self._to_cancel):
+                await self._cancel(request_id)
+            if _SESSION in self._session:
+                async with self._open("DELETE", self._session):
+                    pass
+
+
+def _reply_in(body: bytes, response: httpx2.Response, limits: Limits) -> Reply:
+    message = jsonrpc.parse(body, limits.max_depth, 1)
+    if not isinstance(message, Reply):
+        kind = errors.quoted(media_type(response))
+        raise ProtocolError(f"The server answered with {kind}, not with a JSON-RPC reply")
+    return message
+
+
+@contextlib.asynccontextmanager
+async def open_http(web: Web, limits: Limits, fallback: Peer) -> AsyncIterator[HttpLink]:
+    async with background() as nursery:
+        link = HttpLink(web, limits, fallback, nursery)
+        try:
+            yield link
+        finally:
+            await link.close()

@@ -1,0 +1,57 @@
+"""What a client's middleware may ask about the server's tools, as a server's asks its catalogue."""
+
+from collections.abc import Awaitable, Callable
+
+import attrs
+
+from mcpipe.client.subscriptions import Subscriptions
+from mcpipe.pipeline.request import Handler, Request, Result
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.types import ToolInfo
+from mcpipe.registry.validation import InputSchema
+from mcpipe.routing.methods import TOOLS
+
+
+@attrs.frozen
+class _Remote:
+    definition: Json
+    source: str | None = None
+
+    def arguments(self, request: Request) -> Json:
+        return InputSchema(self.definition["inputSchema"]).check(request)
+
+
+class KnownTools:
+    """Lists only when it is asked about a tool that it has not seen since the last change."""
+
+    def __init__(
+        self, fetch: Callable[[], Awaitable[list[ToolInfo]]], call: Handler, news: Subscriptions
+    ) -> None:
+        self._fetch = fetch
+        self._call = call
+        self._news = news
+        self._tools: dict[str | None, _Remote] = {}
+        self._listed_at = -1
+
+    @property
+    def revision(self) -> int:
+        return self._news.changes
+
+    def peek(self, request: Request) -> _Remote | None:
+        current = request.method == "tools/call" and self._listed_at == self.revision
+        return self._tools.get(request.name) if current else None
+
+    async def find(self, request: Request) -> _Remote:
+        if request.method != "tools/call":
+            return _Remote({})
+        if known := self.peek(request):
+            return known
+        revision = self.revision
+        self._tools = {tool.name: _Remote(tool.to_wire()) for tool in await self._fetch()}
+        self._listed_at = revision
+        if request.name not in self._tools:
+            raise TOOLS.unknown(request.name or "")
+        return self._tools[request.name]
+
+    def call(self, request: Request) -> Awaitable[Result]:
+        return self._call(request)

@@ -1,0 +1,87 @@
+"""The HTTP+SSE transport of 2024-11-05: one stream down, and a POST for each message up."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import httpx2
+import trio
+
+from mcpipe.client.errors import ProtocolError
+from mcpipe.client.link import WireLink, open_wire_link
+from mcpipe.client.web import EVENTS, JSON, Web, media_type
+from mcpipe.pipeline.failures import fresh
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import Peer
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol.errors import McpError
+from mcpipe.protocol.jsonrpc import Frame
+
+_ENDPOINT_SECONDS = 10
+
+
+class _SseWire:
+    def __init__(self, web: Web) -> None:
+        self.failure: McpError | None = None
+        self.ready = trio.Event()
+        self.endpoint: httpx2.URL | None = None
+        self._web = web
+        self._put, self._get = trio.open_memory_channel[bytes](0)
+
+    async def read(self) -> None:
+        try:
+            async with self._put, self._web.exchange("GET", {"accept": EVENTS}) as response:
+                if not response.is_success or media_type(response) != EVENTS:
+                    raise self._web.refusal(response)
+                async with self._web.events(response) as events:
+                    async for event in events:
+                        if event.event == "endpoint":
+                            self._locate(event.data)
+                        elif event.event == "message" and event.data and self.endpoint:
+                            await self._put.send(event.data.encode())
+        except McpError as error:
+            self.failure = error
+        self.ready.set()
+
+    def _locate(self, reference: str) -> None:
+        with contextlib.suppress(httpx2.InvalidURL):
+            if self._web.owns(endpoint := self._web.url.join(reference)):
+                self.endpoint = endpoint
+                return self.ready.set()
+        raise ProtocolError("The server's endpoint for messages is not on its own origin")
+
+    async def receive(self) -> list[Frame]:
+        with contextlib.suppress(trio.EndOfChannel):
+            return [await self._get.receive()]
+        return []
+
+    async def send(self, messages: list[bytes]) -> None:
+        try:
+            for message in messages:
+                post = self._web.exchange("POST", {"content-type": JSON}, message, self.endpoint)
+                async with post as response:
+                    body = await self._web.body(response)
+                    if not response.is_success:
+                        raise self._web.refusal(response, body)
+        except McpError as error:
+            self.failure = error
+            raise trio.BrokenResourceError from error
+
+    def offer(self, message: bytes) -> bool:
+        return False
+
+    async def diagnose(self) -> McpError | None:
+        return self.failure and fresh(self.failure)
+
+
+@contextlib.asynccontextmanager
+async def open_old_sse(web: Web, limits: Limits, fallback: Peer) -> AsyncIterator[WireLink]:
+    wire = _SseWire(web)
+    async with background() as nursery:
+        nursery.start_soon(wire.read)
+        with trio.move_on_after(_ENDPOINT_SECONDS):
+            await wire.ready.wait()
+        if wire.endpoint is None:
+            raise wire.failure or ProtocolError("The server's stream names no endpoint")
+        async with open_wire_link(wire, limits, fallback) as link:
+            link.diagnose = wire.diagnose
+            yield link

@@ -1,0 +1,123 @@
+"""WebSocket from the client's side. httpx2 makes the handshake, so its `Auth` applies."""
+
+import base64
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+import trio
+import wsproto.connection
+import wsproto.utilities
+from wsproto.events import CloseConnection, Event, Message, Ping, TextMessage
+
+from mcpipe.client.errors import ConnectionFailed, ProtocolError
+from mcpipe.client.link import WireLink, open_wire_link
+from mcpipe.client.web import Web
+from mcpipe.pipeline.limits import Limits
+from mcpipe.pipeline.peer import Peer
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol import jsonrpc
+from mcpipe.protocol.errors import McpError, one_line
+from mcpipe.protocol.jsonrpc import Frame
+
+_CHUNK = 64 * 1024
+_MISSED_PINGS = 2
+
+
+class _SocketWire:
+    def __init__(self, stream: Any, limit: int) -> None:
+        self._stream = stream
+        self._limit = limit
+        self._protocol = wsproto.connection.Connection(wsproto.ConnectionType.CLIENT)
+        self._writing = trio.StrictFIFOLock()
+        self._partial = bytearray()
+        self._silences = 0
+        self._cause: str | None = None
+
+    async def receive(self) -> list[Frame]:
+        frames: list[Frame] = []
+        while not frames and self._cause is None:
+            self._protocol.receive_data(await _io(self._stream.read(_CHUNK)) or None)
+            self._silences = 0
+            for event in self._protocol.events():
+                if isinstance(event, Message):
+                    frames += self._gather(event)
+                elif isinstance(event, Ping) and not self._writing.locked():
+                    await self._write([event.response()])
+                elif isinstance(event, CloseConnection):
+                    reason = one_line(event.reason or "")
+                    self._cause = f"The WebSocket was closed: {event.code} {reason}".rstrip()
+        return frames
+
+    def _gather(self, part: Message[Any]) -> list[Frame]:
+        if len(self._partial) <= self._limit:
+            self._partial += part.data.encode() if isinstance(part.data, str) else part.data
+        if not part.message_finished:
+            return []
+        data, self._partial = bytes(self._partial), bytearray()
+        return [data if len(data) <= self._limit else jsonrpc.oversize(self._limit, data)]
+
+    async def send(self, messages: list[bytes]) -> None:
+        await self._write([TextMessage(message.decode()) for message in messages])
+
+    async def _write(self, events: list[Event]) -> None:
+        async with self._writing:
+            if self._protocol.state is not wsproto.ConnectionState.OPEN:
+                raise trio.BrokenResourceError
+            await _io(self._stream.write(b"".join(map(self._protocol.send, events))))
+
+    def offer(self, message: bytes) -> bool:
+        return False
+
+    async def keep_alive(self, link: WireLink, seconds: float) -> None:
+        async with background() as pings:
+            while self._silences <= _MISSED_PINGS:
+                if self._silences and not self._writing.locked():
+                    pings.start_soon(self.try_to_write, Ping())
+                self._silences += 1
+                await trio.sleep(seconds)
+            self._cause = "The server does not answer pings (keep_alive)"
+            link.connection.stop(ConnectionFailed(self._cause))
+            await trio.sleep_forever()
+
+    async def try_to_write(self, event: Event) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            await self._write([event])
+
+    async def diagnose(self) -> McpError | None:
+        return ConnectionFailed(self._cause) if self._cause else None
+
+
+async def _io(operation: Any) -> Any:
+    try:
+        return await operation
+    except Exception as error:  # The raw stream's errors belong to a library behind httpx2.
+        raise trio.BrokenResourceError from error
+
+
+@contextlib.asynccontextmanager
+async def open_websocket(web: Web, limits: Limits, fallback: Peer) -> AsyncIterator[WireLink]:
+    key = base64.b64encode(secrets.token_bytes(16))
+    upgrade = {
+        "connection": "Upgrade",
+        "upgrade": "websocket",
+        "sec-websocket-version": "13",
+        "sec-websocket-key": key.decode(),
+        "sec-websocket-protocol": "mcp",
+    }
+    async with web.exchange("GET", upgrade) as response:
+        if response.status_code != 101:
+            raise web.refusal(response, await web.body(response))
+        token = wsproto.utilities.generate_accept_token(key).decode()
+        if response.headers.get("sec-websocket-accept") != token:
+            raise ProtocolError("The server's WebSocket handshake is wrong")
+        wire = _SocketWire(response.extensions["network_stream"], limits.max_message_bytes)
+        try:
+            async with open_wire_link(wire, limits, fallback) as link, background() as nursery:
+                link.diagnose = wire.diagnose
+                nursery.start_soon(wire.keep_alive, link, limits.keep_alive)
+                yield link
+        finally:
+            with trio.move_on_after(1, shield=True):
+                await wire.try_to_write(CloseConnection(1000))
