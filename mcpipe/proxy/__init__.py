@@ -1,0 +1,1 @@
+"""Another MCP server, behind a handler of ours."""

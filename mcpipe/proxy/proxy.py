@@ -1,0 +1,65 @@
+"""`Proxy`: a server whose entries are those of a backend."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mcpipe.client.client import Client
+from mcpipe.client.targets import Target
+from mcpipe.pipeline.request import Request
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.proxy.backend import Backend
+from mcpipe.server import Server
+
+
+class Proxy(Server):
+    """Anything that a `Client` can reach, as a server to mount or serve. Other options are its.
+
+    All callers share one connection, unless `per_identity` gives each identity, or anonymous legacy
+    session, its own. Nothing of the caller's credentials is sent on, unless `headers` is a function
+    of the request that returns it, which needs `per_identity`.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        name: str = "proxy",
+        headers: Mapping[str, str] | Callable[[Request], Any] | None = None,
+        auth: Any = None,
+        backend_version: str | None = None,
+        per_identity: bool = False,
+        startup_wait: float = 10,
+        connect_timeout: float = 60,
+        idle_timeout: float = 600,
+        max_connections: int = 100,
+        max_parked: int = 1000,
+        **options: Any,
+    ) -> None:
+        if callable(headers) and not per_identity:
+            raise ValueError("Headers that depend on the request need per_identity=True")
+        fixed = None if callable(headers) else headers
+
+        def connect(computed: Mapping[str, str] | None) -> Client:
+            sent = computed or fixed
+            return Client(target, headers=sent, auth=auth, protocol_version=backend_version)
+
+        connect(None)  # A target that can never work is refused now.
+        super().__init__(name, lifespan=lambda: self._backend.running(), **options)
+        self._backend = Backend(
+            name=name,
+            router=self.catalogue,
+            limits=self.settings.limits,
+            connect=connect,
+            headers_for=headers if callable(headers) else None,
+            per_identity=per_identity,
+            startup_wait=startup_wait,
+            connect_timeout=connect_timeout,
+            idle_timeout=idle_timeout,
+            max_connections=max_connections,
+            max_parked=max_parked,
+        )
+        self.catalogue.add_source(self._backend)
+        self.provide_info(self._info)
+
+    async def _info(self, request: Request) -> Json:
+        return {"instructions": self.instructions or await self._backend.instructions(request)}
