@@ -13,7 +13,7 @@ from mcpipe.pipeline.tasks import background
 from mcpipe.protocol.errors import INTERNAL_ERROR
 from mcpipe.routing.router import Service
 from mcpipe.transports import streamable
-from mcpipe.transports.http_auth import Authenticate, Doorkeeper
+from mcpipe.transports.http_auth import Authenticate, Doorkeeper, WriteChallenge
 from mcpipe.transports.http_io import (
     Disconnected,
     HttpError,
@@ -33,6 +33,7 @@ from mcpipe.transports.sessions import Sessions
 class AppOptions(TypedDict, total=False):
     path: str | None
     auth: Authenticate | None
+    challenge: WriteChallenge | None
     allowed_hosts: Iterable[str]
     allowed_origins: Iterable[str]
     sessions: SessionStore | None
@@ -55,7 +56,9 @@ class App:
         self.options = options
         path = options.get("path", "/mcp")
         self.path = path if path is None else "/" + path.strip("/")
-        self._doorkeeper = Doorkeeper(options.get("auth"))
+        self._doorkeeper = Doorkeeper(
+            options.get("auth"), options.get("challenge"), service.catalogue.policy
+        )
         self._origins = OriginCheck(
             options.get("allowed_hosts", ()), options.get("allowed_origins", ())
         )
@@ -91,12 +94,12 @@ class App:
 
     async def _http(self, io: HttpIO) -> None:
         try:
-            self._origins.check(io.request)
-            if self._is_endpoint(io.request.scope):
+            if document := self._doorkeeper.document(io.request):
+                await io.respond(200, document, [(b"access-control-allow-origin", b"*")])
+            elif self._is_endpoint(io.request.scope):
+                self._origins.check(io.request)
                 identity = await self._doorkeeper.identify(io.request)
                 await streamable.serve(await self._site(), io, identity)
-            elif document := self._doorkeeper.document(io.request):
-                await io.respond(200, document)
             else:
                 raise refusal(404, f"Not found: the MCP endpoint is {self.path}")
         except HttpError as error:

@@ -1,23 +1,41 @@
 """Authentication at the HTTP edge: on every request, before its body is read."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
 
+import attrs
+
+from mcpipe.auth.bearer import BearerAuth, bearer_challenge
+from mcpipe.auth.errors import AuthError
 from mcpipe.pipeline import tasks
-from mcpipe.pipeline.caller import HttpRequest, Identity
+from mcpipe.pipeline.caller import HttpRequest, Identity, seconds_left
 from mcpipe.pipeline.failures import logger
-from mcpipe.protocol.errors import Forbidden
+from mcpipe.protocol import codec
+from mcpipe.protocol.errors import one_line
+from mcpipe.routing.access import Policy
 from mcpipe.transports.http_io import Header, HttpError
 
 Authenticate: TypeAlias = Callable[[HttpRequest], Identity | Awaitable[Identity]]
+WriteChallenge: TypeAlias = Callable[[HttpRequest, AuthError], str | None]
 
 
+@attrs.define
 class Doorkeeper:
-    def __init__(self, authenticate: Authenticate | None) -> None:
-        self._authenticate = authenticate
+    _authenticate: Authenticate | None
+    _write_challenge: WriteChallenge | None
+    _policy: Policy
+    _bearer: BearerAuth | None = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        auth = self._authenticate
+        if auth is not None and not callable(auth):
+            raise TypeError("auth takes a function or a BearerAuth; put a verifier in the latter")
+        self._bearer = auth if isinstance(auth, BearerAuth) else None
 
     def document(self, request: HttpRequest) -> bytes | None:
         """Return the public metadata document at the request's path, if there is one."""
+        if self._bearer and request.path == self._bearer.metadata_path:
+            return codec.encode(self._bearer.metadata)
         return None
 
     async def identify(self, request: HttpRequest) -> Identity | None:
@@ -28,12 +46,34 @@ class Doorkeeper:
             identity = await tasks.call(self._authenticate, request)
             if not isinstance(identity, Identity):
                 raise TypeError(f"authenticate returned {type(identity).__name__}")
+            if not seconds_left(identity):
+                raise AuthError(401, self._challenge("invalid_token"), "the identity has expired")
+            if self._bearer and not self._bearer.scopes <= self._policy.expand(identity.scopes):
+                raise AuthError(403, self._challenge("insufficient_scope"), "a scope is missing")
+            return identity
         except Exception as error:
-            logger.info("Authentication failed: %r", error)
-            challenge = [(b"www-authenticate", b"Bearer")]
-            raise HttpError(401, b'{"error":"unauthorized"}', challenge) from error
-        return identity
+            refused = error if isinstance(error, AuthError) else AuthError(reason=repr(error))
+        logger.info("Refused a request from %s: %s", request.client, one_line(str(refused.reason)))
+        raise HttpError(refused.status, b'{"error":"unauthorized"}', self._header(request, refused))
 
-    def step_up(self, request: HttpRequest, error: Forbidden) -> list[Header]:
-        """Return the headers of the 403 for a caller who lacks a scope."""
-        return [(b"www-authenticate", b'Bearer error="insufficient_scope"')]
+    def step_up(self, request: HttpRequest, scopes: Iterable[str]) -> list[Header]:
+        """Return the headers of the 403 for a caller who lacks one of `scopes`."""
+        challenge = self._challenge("insufficient_scope", scopes)
+        return self._header(request, AuthError(403, challenge, "a scope is missing"))
+
+    def _challenge(self, error: str, scopes: Iterable[str] = ()) -> str:
+        if self._bearer:
+            return self._bearer.challenge(error, scopes)
+        return bearer_challenge(error=error, scope=" ".join(scopes))
+
+    def _header(self, request: HttpRequest, error: AuthError) -> list[Header]:
+        challenge = error.challenge or "Bearer"
+        try:
+            if self._write_challenge:
+                challenge = self._write_challenge(request, error) or challenge
+            if not (challenge.isascii() and challenge.isprintable()):
+                raise ValueError("A challenge must be one line of ASCII")
+        except Exception:
+            logger.exception("The challenge cannot be written")
+            challenge = "Bearer"
+        return [(b"www-authenticate", challenge.strip().encode())]

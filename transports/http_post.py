@@ -84,7 +84,7 @@ class Post(Channel):
         if response is None:
             await self._io.respond(202)
         elif isinstance(response.error, Forbidden):
-            challenge = self._site.doorkeeper.step_up(self._io.request, response.error)
+            challenge = self._site.doorkeeper.step_up(self._io.request, response.error.scopes)
             await self._io.respond(403, response.data, challenge)
         elif response.error and (status := _status(response.error, modern=modern)):
             await self._io.respond(status, response.data)

@@ -15,7 +15,7 @@ import attrs
 from mcpipe.edge.settings import Settings
 from mcpipe.pipeline.caller import Identity, owner_of
 from mcpipe.protocol import codec
-from mcpipe.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, McpError
+from mcpipe.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, AnswerTimeout, McpError
 from mcpipe.protocol.jsonrpc import Call, Json
 
 ROUND_PARAMS = ("inputResponses", "requestState")
@@ -78,8 +78,9 @@ class Journal:
             )
         state = codec.decode(data)
         if time.time() > state["expires"]:
-            problem = "The requestState has expired (answer_timeout). Start the call again."
-            raise McpError(INVALID_PARAMS, problem)
+            problem = "The question timed out: its requestState has expired (answer_timeout)"
+            is_tool = call.method == "tools/call"
+            raise AnswerTimeout(problem) if is_tool else McpError(INVALID_PARAMS, problem)
         new = {key: (digest, given[key]) for key, digest in state["asked"].items() if key in given}
         return cls(state["call"], state["round"], state["steps"], state["answers"] | new)
 

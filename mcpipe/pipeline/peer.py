@@ -65,6 +65,9 @@ class Peer:
     def pin(self) -> None:
         """Say that the call's later rounds must reach this process, which holds part of it."""
 
+    def no_cache(self) -> None:
+        """Say that the call must run each time: no `Cache` may answer it with this result."""
+
     def close_stream(self) -> None:
         """End the response stream, if the client can resume it. The call goes on."""
 
@@ -108,6 +111,9 @@ class Relay(Peer):
 
     def pin(self) -> None:
         self.outer.pin()
+
+    def no_cache(self) -> None:
+        self.outer.no_cache()
 
     def close_stream(self) -> None:
         self.outer.close_stream()

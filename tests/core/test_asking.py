@@ -514,7 +514,9 @@ async def test_a_state_expires(monkeypatch):
     server = deleting()
     paused, later = await one_round(server), time.time() + Limits().answer_timeout + 1
     monkeypatch.setattr(time, "time", lambda: later)
-    assert "answer_timeout" in (await one_round(server, **answering(paused)))["message"]
+    late = await one_round(server, **answering(paused))
+    assert late["isError"]
+    assert "timed out" in late["content"][0]["text"]
 
 
 async def test_a_yes_to_three_files_never_approves_three_hundred():

@@ -1,0 +1,10 @@
+"""What everything that makes HTTP requests must know of a host."""
+
+import ipaddress
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

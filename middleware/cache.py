@@ -1,0 +1,103 @@
+"""Recent results, kept for each caller."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import attrs
+import trio
+
+from mcpipe.middleware.targets import READS, tool_of
+from mcpipe.pipeline.peer import Relay
+from mcpipe.pipeline.request import Handler, Request, Result
+from mcpipe.protocol import codec
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.types import ToolInfo
+
+
+def is_read_only(request: Request, tool: ToolInfo | None) -> bool:
+    return request.method in READS if tool is None else tool.read_only
+
+
+@attrs.frozen
+class _Kept:
+    data: bytes  # Encoded, so that it has a size and no later middleware can alter it.
+    revision: int
+    expires: float
+
+
+class _Witness(Relay):
+    """Notices whatever makes a result hold for one call only."""
+
+    cacheable = True
+
+    @property
+    def session_state(self) -> Any:  # type: ignore[override]
+        self.no_cache()
+        return self.outer.session_state
+
+    async def ask(self, method: str, params: Json, key: str | None = None) -> Json:
+        self.no_cache()
+        return await self.outer.ask(method, params, key)
+
+    def no_cache(self) -> None:
+        self.cacheable = False
+        self.outer.no_cache()
+
+
+class Cache:
+    """Keeps for `ttl` seconds the results for which `when(request, tool)` holds.
+
+    An entry is for one identity and one set of parameters, and also for one `key(request)`.
+    """
+
+    transparent = True
+
+    def __init__(
+        self,
+        ttl: float = 60,
+        *,
+        max_entries: int = 1024,
+        max_bytes: int = 64 * 2**20,
+        when: Callable[[Request, ToolInfo | None], bool] = is_read_only,
+        key: Callable[[Request], Hashable] | None = None,
+    ) -> None:
+        if not (ttl > 0 and max_entries > 0 and max_bytes > 0):
+            raise ValueError("Cache needs a ttl, max_entries and max_bytes above 0")
+        self._ttl = ttl
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._when = when
+        self._key = key
+        self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()
+        self._bytes = 0
+
+    async def __call__(self, request: Request, call_next: Handler) -> Result:
+        catalogue = request.catalogue
+        if request.id is None or request.round > 1 or catalogue is None:
+            return await call_next(request)
+        if not self._when(request, await tool_of(request)):
+            return await call_next(request)
+        params = {name: value for name, value in request.params.items() if name != "_meta"}
+        digest = hashlib.sha256(codec.canonical([request.method, params])).digest()
+        # An identity compares by its scopes and claims too: a weaker token never gets this entry.
+        key: Any = (catalogue, request.identity, digest, self._key and self._key(request))
+        revision, kept = catalogue.revision, self._kept.get(key)
+        if kept and kept.revision == revision and trio.current_time() < kept.expires:
+            self._kept.move_to_end(key)
+            return dict(codec.decode(kept.data))
+        witness = _Witness(request.peer)
+        result = await call_next(request.replace(peer=witness))
+        if witness.cacheable and not result.get("isError"):
+            self._keep(key, _Kept(codec.encode(result), revision, trio.current_time() + self._ttl))
+        return result
+
+    def _keep(self, key: Hashable, kept: _Kept) -> None:
+        if old := self._kept.pop(key, None):
+            self._bytes -= len(old.data)
+        if len(kept.data) <= self._max_bytes:
+            self._kept[key] = kept
+            self._bytes += len(kept.data)
+        while len(self._kept) > self._max_entries or self._bytes > self._max_bytes:
+            self._bytes -= len(self._kept.popitem(last=False)[1].data)

@@ -1,0 +1,138 @@
+"""A rule that allows, denies or has the user confirm each tool call."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import attrs
+
+from mcpipe.middleware.outcome import DECISION, REFUSED
+from mcpipe.pipeline import failures, tasks
+from mcpipe.pipeline.request import Handler, Request, Result
+from mcpipe.protocol import codec
+from mcpipe.protocol.content import ToolResult
+from mcpipe.protocol.errors import AnswerTimeout, MissingCapability, ToolError, one_line
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.protocol.types import ToolInfo
+
+_FORM = {
+    "type": "object",
+    "properties": {"confirm": {"type": "boolean", "title": "Confirm", "default": False}},
+    "required": ["confirm"],
+}
+_SHOWN_CHARS = 300  # Of each argument, in the question of `confirm_destructive`.
+_reply: Any = attrs.validators.instance_of((str, ToolResult, dict))
+
+
+@attrs.frozen
+class Allow:
+    """Run the tool. Returning None means the same."""
+
+
+@attrs.frozen
+class Deny:
+    """Do not run the tool. A text becomes an error result; a result is sent as it is."""
+
+    reply: str | ToolResult | Result = attrs.field(default="The call was denied", validator=_reply)
+
+
+@attrs.frozen
+class Confirm:
+    """Run the tool only if the user says yes. A client that cannot be asked gets `fallback`."""
+
+    message: str = attrs.field(validator=attrs.validators.instance_of(str))
+    fallback: str | ToolResult | Result | None = attrs.field(
+        default=None, validator=attrs.validators.optional(_reply)
+    )
+
+
+Verdict: TypeAlias = Allow | Deny | Confirm | None
+
+
+class Gate:
+    """Asks `before_call(request, tool, arguments)`, sync or async. All but a clear yes denies."""
+
+    transparent = True
+
+    def __init__(
+        self, before_call: Callable[[Request, ToolInfo, Json], Verdict | Awaitable[Verdict]]
+    ) -> None:
+        self._before_call = before_call
+
+    async def __call__(self, request: Request, call_next: Handler) -> Result:
+        if request.method != "tools/call":
+            return await call_next(request)
+        if request.catalogue is None:
+            raise RuntimeError("A Gate works only in the chain of a server or a client")
+        request.peer.no_cache()
+        target = await request.catalogue.find(request)
+        arguments = target.arguments(request)
+        try:
+            tool = ToolInfo.from_wire(target.definition)
+            verdict = await tasks.call(self._before_call, request, tool, arguments)
+            if not isinstance(verdict, Allow | Deny | Confirm | None):
+                raise TypeError(f"before_call returned {type(verdict).__name__}, not a verdict")
+        except failures.FAILURES as error:
+            if failures.is_interruption(error):
+                raise
+            _refuse(request, "deny")
+            raise failures.intended(error) or _masked(error) from None
+        if isinstance(verdict, Deny):
+            _refuse(request, "deny")
+            return _result(verdict.reply)
+        if not isinstance(verdict, Confirm):
+            request.state.setdefault(DECISION, "allow")  # An outer gate's "confirmed" stands.
+        elif (refusal := await _confirm(request, verdict, arguments)) is not None:
+            return refusal
+        return await call_next(request)
+
+
+async def _confirm(request: Request, confirm: Confirm, arguments: Json) -> Result | None:
+    """Return the result that stands in for the call, unless the user said yes."""
+    # Only a sealed state carries the call id into the next round. So this key cannot be answered
+    # in advance, nor the answer used for another tool or other arguments.
+    subject = codec.canonical([request.call_id, request.name, arguments])
+    key = "confirm-" + hashlib.sha256(subject).hexdigest()[:32]
+    question = {"message": confirm.message, "requestedSchema": _FORM}
+    try:
+        answer = await request.peer.ask("elicitation/create", question, key)
+    except AnswerTimeout as error:
+        _refuse(request, "timeout")
+        return _result(f"The call was not confirmed. {error.message}")
+    except Exception as error:
+        _refuse(request, "unanswered")
+        if isinstance(error, MissingCapability) and confirm.fallback is not None:
+            return _result(confirm.fallback)
+        raise
+    content = answer.get("content")
+    said_yes = isinstance(content, dict) and content.get("confirm") is True
+    if answer.get("action") == "accept" and said_yes:
+        request.state[DECISION] = "confirmed"
+        return None
+    _refuse(request, "declined")
+    return _result("The user declined the call")
+
+
+def _refuse(request: Request, decision: str) -> None:
+    request.state[DECISION] = decision
+    request.state[REFUSED] = True
+
+
+def _masked(error: BaseException) -> ToolError:
+    _, reference = failures.mask(error, "tools/call", expose=False)
+    return ToolError(f"The call was denied, as its check failed (reference {reference})")
+
+
+def _result(reply: str | ToolResult | Result) -> Result:
+    return ToolError(reply).to_result() if isinstance(reply, str) else dict(codec.plain(reply))
+
+
+def confirm_destructive(request: Request, tool: ToolInfo, arguments: Json) -> Confirm | None:
+    """A rule for `Gate`: confirm every tool that does not declare itself harmless."""
+    if not tool.destructive:
+        return None
+    lines = [f"Allow {one_line(tool.name)}?"]
+    for name, value in sorted(arguments.items()):
+        shown = one_line(codec.canonical(value).decode(), _SHOWN_CHARS)
+        lines.append(f"{one_line(name)}: {shown}")
+    return Confirm("\n".join(lines))

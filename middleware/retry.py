@@ -1,0 +1,84 @@
+"""Another try for a request that failed, where that is safe."""
+
+import functools
+import random
+from collections.abc import Callable
+
+import trio
+
+from mcpipe.middleware.outcome import REFUSED
+from mcpipe.middleware.targets import READS, tool_of
+from mcpipe.pipeline import failures
+from mcpipe.pipeline.peer import Peer
+from mcpipe.pipeline.request import Handler, Request, Result
+from mcpipe.protocol.errors import TIMED_OUT, UNAVAILABLE, McpError, quoted
+from mcpipe.protocol.types import ToolInfo
+
+
+def is_repeatable(request: Request, tool: ToolInfo | None) -> bool:
+    return request.method in READS if tool is None else tool.read_only or tool.idempotent
+
+
+def is_transient(error: Exception) -> bool:
+    """A crash, a timeout or an outage. Any other error is an answer, and would be given again."""
+    public = failures.intended(error)
+    if 400 <= getattr(public, "status", 0) < 500:
+        return False
+    return not public or (isinstance(public, McpError) and public.code in (UNAVAILABLE, TIMED_OUT))
+
+
+class Retry:
+    """Tries up to `attempts` times, if `on(error)` and `when(request, tool)` both hold.
+
+    The pause starts at `delay` and doubles up to `max_delay`; jitter takes off up to half.
+    """
+
+    transparent = True
+
+    def __init__(
+        self,
+        attempts: int = 3,
+        *,
+        delay: float = 0.1,
+        max_delay: float = 5,
+        on: Callable[[Exception], bool] = is_transient,
+        when: Callable[[Request, ToolInfo | None], bool] = is_repeatable,
+    ) -> None:
+        if attempts < 1 or not 0 <= delay <= max_delay:
+            raise ValueError("Retry needs at least 1 attempt, and a delay from 0 to max_delay")
+        self._attempts = attempts
+        self._delay = delay
+        self._max_delay = max_delay
+        self._on = on
+        self._when = when
+
+    async def __call__(self, request: Request, call_next: Handler) -> Result:
+        if request.id is None or not self._when(request, await tool_of(request)):
+            return await call_next(request)
+        peer, delay = request.peer, self._delay
+        for number in range(1, self._attempts):
+            name = f"try{number}"
+            if peer.round == 1 or not await _has_failed(peer, name):
+                try:
+                    return await call_next(request.replace(peer=peer.nested(name)))
+                except Exception as error:
+                    if REFUSED in request.state or not self._on(error):
+                        raise
+                    what = quoted(request.name or request.method), quoted(error)
+                    failures.logger.warning("Trying %s again after %s", *what)
+                await peer.once(name, functools.partial(trio.sleep, delay * random.uniform(0.5, 1)))
+            delay = min(2 * delay, self._max_delay)
+        return await call_next(request.replace(peer=peer.nested(f"try{self._attempts}")))
+
+
+async def _has_failed(peer: Peer, name: str) -> bool:
+    """A modern call starts again with each answer, and must not repeat the tries that failed."""
+
+    async def absent() -> None:
+        raise LookupError
+
+    try:
+        await peer.once(name, absent)
+    except LookupError:
+        return False
+    return True

@@ -1,0 +1,88 @@
+"""An OpenTelemetry span for each request, by the semantic conventions for MCP."""
+
+from typing import Any
+
+from mcpipe.middleware.outcome import outcome_of
+from mcpipe.middleware.targets import OTHER, labels_of
+from mcpipe.pipeline import failures
+from mcpipe.pipeline.request import Handler, Request, Result
+from mcpipe.protocol.errors import McpError, ToolError
+from mcpipe.protocol.model import present
+from mcpipe.routing.router import Router
+
+_CARRIED = ("traceparent", "tracestate", "baggage")
+_MAX_CHARS = 500
+
+
+class Tracing:
+    """Continues the trace in a request's `_meta`, and hands it on to proxied servers.
+
+    Needs the `tracing` extra. Arguments, results and error messages are never recorded.
+    """
+
+    transparent = True
+
+    def __init__(self, tracer_provider: Any = None) -> None:
+        try:
+            from opentelemetry import context, propagate, trace
+        except ImportError as error:
+            raise ImportError("Tracing needs the extra mcpipe[tracing]") from error
+        self._context, self._propagate, self._trace = context, propagate, trace
+        self._tracer = trace.get_tracer("mcpipe", tracer_provider=tracer_provider)
+
+    async def __call__(self, request: Request, call_next: Handler) -> Result:
+        trace, meta = self._trace, request.meta
+        carried = {key: meta[key] for key in _CARRIED if isinstance(meta.get(key), str)}
+        parent = self._propagate.extract(carried, self._context.get_current())
+        kind = trace.SpanKind["SERVER" if isinstance(request.catalogue, Router) else "CLIENT"]
+        span = self._tracer.start_span(_name(request), parent, kind, _attributes(request))
+        token = self._context.attach(trace.set_span_in_context(span, parent))
+        ending: Result | BaseException
+        try:
+            self._propagate.inject(carried)
+            if carried:
+                request = request.replace(params={**request.params, "_meta": {**meta, **carried}})
+            ending = result = await call_next(request)
+            return result
+        except BaseException as error:
+            ending = error
+            raise
+        finally:
+            self._context.detach(token)
+            span.update_name(_name(request))  # By now a computed tool is known too.
+            span.set_attribute("mcpipe.outcome", outcome := outcome_of(request, ending))
+            if outcome in ("error", "refused"):
+                span.set_attributes(_failure(ending))
+                span.set_status(trace.StatusCode.ERROR)
+            span.end()
+
+
+def _name(request: Request) -> str:
+    return " ".join(label for label in labels_of(request) if label not in ("", OTHER)) or OTHER
+
+
+def _attributes(request: Request) -> dict[str, str]:
+    method = request.method
+    given = {
+        "mcp.method.name": method,
+        "mcp.session.id": request.session_id,
+        "jsonrpc.request.id": request.id,
+        "client.address": request.http and request.http.client,
+    }
+    if method == "tools/call":
+        given |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": request.name}
+    elif method == "prompts/get":
+        given["gen_ai.prompt.name"] = request.name
+    elif method.startswith("resources/"):
+        given["mcp.resource.uri"] = request.name
+    return {key: str(value)[:_MAX_CHARS] for key, value in present(**given).items()}
+
+
+def _failure(ending: Result | BaseException) -> dict[str, str]:
+    if isinstance(ending, BaseException):
+        error = failures.intended(ending) or next(failures.leaves(ending))
+        if isinstance(error, McpError):
+            return dict.fromkeys(("error.type", "rpc.response.status_code"), str(error.code))
+        if not isinstance(error, ToolError):
+            return {"error.type": type(error).__qualname__}
+    return {"error.type": "tool_error"}
