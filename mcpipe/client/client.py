@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from mcpipe.client.dialogue import Dialogue, TooOld
-from mcpipe.client.errors import ProtocolError
+from mcpipe.client.errors import ConnectionFailed, HttpStatusError, ProtocolError, timed_out, typed
 from mcpipe.client.handlers import Handlers, Roots, WithProgress
 from mcpipe.client.known_tools import KnownTools
 from mcpipe.client.link import Link, WireLink
@@ -26,7 +26,7 @@ from mcpipe.pipeline.request import Middleware, Request, Result, chain
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import codec, types, versions
 from mcpipe.protocol.content import PromptResult, ResourceContents, ToolResult
-from mcpipe.protocol.errors import TIMED_OUT, McpError
+from mcpipe.protocol.errors import McpError
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.protocol.model import each
 from mcpipe.protocol.types import LogLevel, Notification, Progress
@@ -76,13 +76,14 @@ class Client(SkillCalls):
         self._timeout = timeout
         self._info = {"name": name, "version": version}
         self._limits = limits
-        self._subscriptions = Subscriptions(handlers)
+        self._subscriptions = Subscriptions(handlers, timeout)
         self._ids = itertools.count(1)
         self._open: Dialogue | None = None
 
     async def __aenter__(self) -> Self:
-        self._connection = self._connect()
-        await self._connection.__aenter__()
+        connection = self._connect()
+        await connection.__aenter__()
+        self._connection = connection
         return self
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
@@ -92,44 +93,40 @@ class Client(SkillCalls):
     async def _connect(self) -> AsyncIterator[None]:
         if self._open is not None:
             raise RuntimeError("This client is already connected")
-        too_old: TooOld | None = None
-        while True:
+        async with contextlib.AsyncExitStack() as stack:
             try:
-                async with self._destination.open(self._subscriptions, again=bool(too_old)) as link:
-                    dialogue = await self._agree(link, probe=too_old is None)
-                    too_old = None
-                    async with self._connected(dialogue):
-                        yield
-                    return
-            except (TooOld, McpError) as error:
-                if too_old is None and isinstance(error, TooOld):
-                    too_old = error
-                elif too_old is None and isinstance(error, McpError):
-                    raise
-                else:  # For a URL, the first refusal is the one that says what is wrong.
-                    raise (too_old and too_old.__cause__) or error from None
-
-    async def _agree(self, link: Link, *, probe: bool) -> Dialogue:
-        dialogue = Dialogue(link, self._info, self._declared, self._log_level, self._limits)
-        with trio.move_on_after(math.inf if self._timeout is None else self._timeout):
-            await dialogue.open(self._wanted_version, self._subscriptions, probe=probe)
-            return dialogue
-        raise McpError(TIMED_OUT, f"The server did not answer within {self._timeout:g} s (timeout)")
+                dialogue = await stack.enter_async_context(self._attempt(again=False))
+            except TooOld as first:
+                try:
+                    dialogue = await stack.enter_async_context(self._attempt(again=True))
+                except (TooOld, McpError) as second:
+                    raise _more_telling(first, second) from None
+            self._open, self._chain = dialogue, chain(self._middleware, dialogue.send)
+            self._known = KnownTools(self.list_tools, self._chain, self._subscriptions)
+            self._subscriptions.ended = None
+            try:
+                async with background() as nursery:
+                    if isinstance(dialogue.link, WireLink):  # Over HTTP, a session may come back.
+                        nursery.start_soon(self._end_subscriptions, dialogue.link)
+                    yield
+            finally:
+                self._open = None
+                self._subscriptions.end(ConnectionFailed("The client is closed"))
 
     @contextlib.asynccontextmanager
-    async def _connected(self, dialogue: Dialogue) -> AsyncIterator[None]:
-        async def end_subscriptions() -> None:
-            self._subscriptions.end(await dialogue.link.lost())
+    async def _attempt(self, *, again: bool) -> AsyncIterator[Dialogue]:
+        with trio.move_on_after(math.inf if self._timeout is None else self._timeout) as opening:
+            async with self._destination.open(self._subscriptions, again=again) as link:
+                dialogue = Dialogue(link, self._info, self._declared, self._log_level, self._limits)
+                await dialogue.open(self._wanted_version, self._subscriptions, probe=not again)
+                opening.deadline = math.inf
+                if not opening.cancel_called:
+                    yield dialogue
+                    return
+        raise timed_out("Connecting", self._timeout)
 
-        self._open, self._chain = dialogue, chain(self._middleware, dialogue.send)
-        self._known = KnownTools(self.list_tools, self._chain, self._subscriptions)
-        try:
-            async with background() as nursery:
-                if isinstance(dialogue.link, WireLink):  # Over HTTP, a session may come back.
-                    nursery.start_soon(end_subscriptions)
-                yield
-        finally:
-            self._open = None
+    async def _end_subscriptions(self, link: Link) -> None:
+        self._subscriptions.end(await link.lost())
 
     @property
     def _dialogue(self) -> Dialogue:
@@ -145,17 +142,18 @@ class Client(SkillCalls):
     @property
     def server_info(self) -> types.ServerInfo:
         """Who the server says it is."""
-        return _read(types.ServerInfo.from_wire, self._dialogue.description, "serverInfo")
+        return typed(types.ServerInfo.from_wire, self._dialogue.description, "serverInfo")
 
     @property
     def capabilities(self) -> Json:
         """What the server said it can do."""
-        return dict(self._dialogue.description.get("capabilities", {}))
+        return dict(self._dialogue.description["capabilities"])
 
     @property
     def instructions(self) -> str | None:
         """The server's advice to a model."""
-        return self._dialogue.description.get("instructions")
+        text = self._dialogue.description.get("instructions")
+        return text if isinstance(text, str) else None
 
     async def request(
         self,
@@ -186,7 +184,7 @@ class Client(SkillCalls):
             return await self._chain(request)
         with trio.move_on_after(seconds):
             return await self._chain(request)
-        raise McpError(TIMED_OUT, f"{method} got no answer within {seconds:g} s (timeout)")
+        raise timed_out(method, seconds)
 
     async def notify(self, method: str, params: Mapping[str, Any] | None = None) -> None:
         """Send any notification."""
@@ -210,7 +208,7 @@ class Client(SkillCalls):
         cursors: dict[Any, None] = {}
         while len(cursors) < _MAX_PAGES:
             page = await self.request(method, params)
-            items += _read(each(read), page, field)
+            items += typed(each(read), page, field)
             if (cursor := page.get("nextCursor")) is None:
                 return items
             if not isinstance(cursor, str) or cursor in cursors:
@@ -249,14 +247,14 @@ class Client(SkillCalls):
         result = await self.request(
             "tools/call", params, meta=meta, on_progress=on_progress, timeout=timeout
         )
-        return _read(ToolResult.from_wire, result)
+        return typed(ToolResult.from_wire, result)
 
     async def read_resource(
         self, uri: str, *, timeout: float | None = None
     ) -> list[ResourceContents]:
         """Read a resource. On either era, "not found" is an `McpError` with the code -32002."""
         result = await self.request("resources/read", {"uri": uri}, timeout=timeout)
-        return _read(each(ResourceContents.from_wire), result, "contents")
+        return typed(each(ResourceContents.from_wire), result, "contents")
 
     async def get_prompt(
         self,
@@ -271,7 +269,7 @@ class Client(SkillCalls):
             "name": name,
             "arguments": dict(zip(given, codec.texts(given.values()), strict=True)),
         }
-        return _read(
+        return typed(
             PromptResult.from_wire, await self.request("prompts/get", params, timeout=timeout)
         )
 
@@ -294,7 +292,7 @@ class Client(SkillCalls):
         }
         params |= {"context": {"arguments": context}} if context else {}
         result = await self.request("completion/complete", params)
-        return _read(types.Completion.from_wire, result, "completion")
+        return typed(types.Completion.from_wire, result, "completion")
 
     def listen(
         self,
@@ -311,8 +309,8 @@ class Client(SkillCalls):
         return era(self._dialogue.send, lists, [uris] if isinstance(uris, str) else list(uris))
 
 
-def _read(read: Callable[[Any], T], result: Result, field: str | None = None) -> T:
-    try:
-        return read(result if field is None else result[field])
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ProtocolError(f"The server's result is malformed: {error!r:.200}") from error
+def _more_telling(first: TooOld, second: Exception) -> BaseException:
+    """A URL's first refusal says what is wrong, unless the old transport only wants a token."""
+    if isinstance(second, HttpStatusError) and second.status in (401, 403):
+        return second
+    return first.__cause__ or second

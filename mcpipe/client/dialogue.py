@@ -1,5 +1,6 @@
 """The client's edge: finds the server's era, and from then on speaks it."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 
@@ -57,7 +58,8 @@ class Dialogue:
         with trio.move_on_after(_PROBE_SECONDS):
             try:
                 await self._discover(peer)
-                return self.version in self.description.get("supportedVersions", ())
+                offered = self.description.get("supportedVersions")
+                return isinstance(offered, list) and self.version in offered
             except HttpStatusError as error:
                 if error.status in (401, 403):
                     raise
@@ -80,8 +82,7 @@ class Dialogue:
             if self.version not in _supported(error):
                 raise
             result = await self.link.request("server/discover", params, peer)
-        info = result.get("_meta", {}).get(versions.SERVER_INFO_KEY)
-        self.description = {**result, "serverInfo": info or {"name": "unknown"}}
+        self._describe(result, _tidy(result).get("_meta", {}).get(versions.SERVER_INFO_KEY))
 
     async def _initialize(self, version: str, peer: Peer) -> None:
         self.modern = False
@@ -90,10 +91,19 @@ class Dialogue:
         if result.get("protocolVersion") not in versions.LEGACY:
             chosen = errors.quoted(result.get("protocolVersion"))
             raise McpError(errors.UNSUPPORTED_VERSION, f"The server chose the version {chosen}")
-        self.version, self.description = result["protocolVersion"], result
+        self.version = result["protocolVersion"]
+        self._describe(result, result.get("serverInfo"))
         await self.link.notify("notifications/initialized", {})
-        if self.log_level and "logging" in result.get("capabilities", ()):
-            await self.link.request("logging/setLevel", {"level": self.log_level}, peer)
+        if self.log_level and "logging" in self.description["capabilities"]:
+            with contextlib.suppress(McpError):  # Many declare logging, and lack this method.
+                await self.link.request("logging/setLevel", {"level": self.log_level}, peer)
+
+    def _describe(self, result: Result, info: object) -> None:
+        able = result.get("capabilities")
+        self.description = result | {
+            "capabilities": able if isinstance(able, dict) else {},
+            "serverInfo": info or {"name": "unknown"},
+        }
 
     def _stamped(self, params: Json, capabilities: Mapping[str, object], level: str | None) -> Json:
         meta = {
@@ -112,7 +122,7 @@ class Dialogue:
             await self.link.notify(method, request.params)
             return {}
         if not self.modern:
-            return await self.link.request(method, request.params, peer)
+            return _tidy(await self.link.request(method, request.params, peer))
         level = peer.log_level or self.log_level
         first = params = self._stamped(request.params, request.client_capabilities, level)
         for number in range(self._limits.max_rounds + 1):
@@ -145,8 +155,15 @@ def _is_not_found(error: McpError) -> bool:
     )
 
 
+def _tidy(result: Result) -> Result:
+    """Some servers write null for an absent `_meta`."""
+    if "_meta" in result and type(result["_meta"]) is not dict:
+        del result["_meta"]
+    return result
+
+
 def _without_server_info(result: Result) -> Result:
-    if isinstance(meta := result.get("_meta"), dict):
+    if meta := _tidy(result).get("_meta"):
         meta.pop(versions.SERVER_INFO_KEY, None)
         if not meta:
             del result["_meta"]
@@ -156,18 +173,29 @@ def _without_server_info(result: Result) -> Result:
 async def _next_round(result: Result, peer: Peer) -> Json:
     """Answer a round's questions, all at once. Return the parameters that carry the answers."""
     answers: Json = {}
+    failed: list[Exception] = []  # Only the first is raised, so that none comes in a group.
 
     async def answer(key: str, question: Json) -> None:
-        answers[key] = await peer.ask(question["method"], question.get("params") or {}, key)
+        try:
+            answers[key] = await peer.ask(question["method"], question.get("params") or {}, key)
+        except Exception as error:
+            failed.append(error)
+            nursery.cancel_scope.cancel()
 
     questions = result.get("inputRequests") or {}
     if not isinstance(questions, dict) or not all(
-        isinstance(each, dict) and each.get("method") in tuple(QUESTIONS)
+        isinstance(each, dict)
+        and each.get("method") in tuple(QUESTIONS)
+        and isinstance(each.get("params"), dict | None)
         for each in questions.values()
     ):
         raise ProtocolError("inputRequests holds something other than questions")
     async with together() as nursery:
         for key, question in questions.items():
             nursery.start_soon(answer, key, question)
-    state = {"requestState": result["requestState"]} if "requestState" in result else {}
+    if failed:
+        raise failed[0]
+    state = (
+        {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
+    )
     return {"inputResponses": answers, **state} if answers else state

@@ -1,6 +1,12 @@
 """Failures on the client's side of a connection."""
 
-from mcpipe.protocol.errors import FAILED, UNAVAILABLE, McpError
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mcpipe.protocol.errors import FAILED, TIMED_OUT, UNAVAILABLE, McpError
+from mcpipe.protocol.jsonrpc import Json
+
+T = TypeVar("T")
 
 
 class ProtocolError(McpError):
@@ -38,3 +44,15 @@ class HttpStatusError(ConnectionFailed):
         super().__init__(message)
         self.status = status
         self.challenge = challenge
+
+
+def timed_out(what: str, seconds: float | None) -> McpError:
+    return McpError(TIMED_OUT, f"{what} got no answer within {seconds:g} s (timeout)")
+
+
+def typed(read: Callable[[Any], T], sent: Json, field: str | None = None) -> T:
+    """Read what a server sent, or one field of it."""
+    try:
+        return read(sent if field is None else sent[field])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ProtocolError(f"The server's message is malformed: {error!r:.200}") from error

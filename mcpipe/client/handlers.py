@@ -1,10 +1,13 @@
 """The user's side of a conversation: their handlers, in the shape of a peer."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
 
+from mcpipe.client.errors import typed
 from mcpipe.client.link import LOG, PROGRESS
 from mcpipe.pipeline import tasks
 from mcpipe.pipeline.failures import logger
@@ -22,7 +25,7 @@ from mcpipe.protocol.types import (
     SampleRequest,
 )
 
-Roots = Sequence[Root | str] | Callable[[], Any]
+Roots = Sequence[Root | str | os.PathLike[str]] | Callable[[], Any]
 
 
 @attrs.define(slots=False)
@@ -44,14 +47,14 @@ class Handlers(Peer):
 
     async def ask(self, method: str, params: Json, key: str | None = None) -> Json:
         if method == "elicitation/create" and self.on_elicit:
-            question = Question.from_wire(params)
+            question = typed(Question.from_wire, params)
             return _elicit_result(question, await tasks.call(self.on_elicit, question))
         if method == "sampling/createMessage" and self.on_sample:
-            sample = await tasks.call(self.on_sample, SampleRequest.from_wire(params))
+            sample = await tasks.call(self.on_sample, typed(SampleRequest.from_wire, params))
             return (sample if isinstance(sample, Sample) else Sample(sample)).to_wire()
         if method == "roots/list" and self.roots is not None:
             roots = await tasks.call(self.roots) if callable(self.roots) else self.roots
-            return {"roots": [(Root(r) if isinstance(r, str) else r).to_wire() for r in roots]}
+            return {"roots": [_root(each).to_wire() for each in roots]}
         return await super().ask(method, params)
 
     async def notify(self, method: str, params: Json) -> None:
@@ -81,12 +84,21 @@ async def _tell(handler: Callable[[Any], Any], read: Callable[[], Any]) -> None:
         logger.exception("A notification's handler failed")
 
 
+def _root(given: Root | str | os.PathLike[str]) -> Root:
+    if isinstance(given, Root):
+        return given
+    is_uri = isinstance(given, str) and "://" in given
+    return Root(str(given) if is_uri else Path(given).absolute().as_uri())
+
+
 def _elicit_result(question: Question, given: Any) -> Json:
     """An `Answer` is sent as it is, None declines, and anything else is the accepted value."""
+    fields = (question.requested_schema or {}).get("properties") or {}
+    if given is None or (given is False and not fields):  # With no field to hold it, False is no.
+        return {"action": "decline"}
     answer = given if isinstance(given, Answer) else Answer("accept", given)
-    if given is None or not answer.accepted or question.requested_schema is None:
-        return {"action": "decline" if given is None else answer.action}
-    fields = question.requested_schema.get("properties", {})
+    if not answer.accepted or question.requested_schema is None:
+        return {"action": answer.action}
     content = {} if answer.value is None else codec.plain(answer.value)
     if not isinstance(content, dict):
         if len(fields) > 1:

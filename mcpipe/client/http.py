@@ -13,6 +13,7 @@ from mcpipe.client.link import CHANGES, PROGRESS, Link, OpenCalls, answer, with_
 from mcpipe.client.mirroring import Mirroring
 from mcpipe.client.web import EVENTS, JSON, Unreachable, Web, media_type
 from mcpipe.edge.exchange import Exchange
+from mcpipe.edge.hub import LIST_CHANGES
 from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.peer import Peer
@@ -21,11 +22,15 @@ from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import errors, jsonrpc, versions
 from mcpipe.protocol.errors import McpError
 from mcpipe.protocol.jsonrpc import Call, Json, Reply, RequestId
+from mcpipe.routing.methods import RESOURCE_UPDATED
 
 _SESSION = "mcp-session-id"
+_INITIALIZED = "notifications/initialized"
 _FAREWELL_SECONDS = 2
 _MAX_RESUMES = 5  # In a row, with no event between them.
 _MAX_RETRY_SECONDS = 30
+_DRAIN_SECONDS = 0.02
+_HEADERS_SECONDS = 0.5  # Some servers send no headers before their first event.
 
 
 class _Expired(HttpStatusError):
@@ -63,7 +68,9 @@ class HttpLink(Link):
         if versions.VERSION_KEY in params.get("_meta", ()):
             return await self._mirroring.request(self._post, method, params, peer)
         if method == "initialize":
-            return await self._initialize(params)
+            result, self._session = await self._initialize(params)
+            self._setup[method, None] = params
+            return result
         session = self._session
         try:
             result = await self._post(method, params, session, peer)
@@ -81,34 +88,50 @@ class HttpLink(Link):
             "mcp-protocol-version": versions.MODERN[0],
             "mcp-method": method,
         }
-        await self._deliver(jsonrpc.notification(method, params), headers)
-        if method == "notifications/initialized":
-            await self._start_listening()
+        message = jsonrpc.notification(method, params)
+        if method == _INITIALIZED:
+            await self._deliver(message, headers)
+            return await self._start_listening()
+        try:
+            await self._deliver(message, headers)
+        except _Expired:
+            await self._renew(headers)
+            await self._deliver(message, self._session)
 
     async def lost(self) -> McpError:
         await self._gone.wait()
         return self._cause
 
-    async def _initialize(self, params: Json) -> Result:
+    async def _initialize(self, params: Json) -> tuple[Result, dict[str, str]]:
+        """Return the server's description, and the headers of the new session."""
         session: dict[str, str] = {}
         result = await self._post("initialize", params, session, self._fallback)
         if (version := result.get("protocolVersion")) in versions.LEGACY:
-            self._session = session | {"mcp-protocol-version": str(version)}
-            self._setup["initialize", None] = params
-        return result
+            session["mcp-protocol-version"] = str(version)
+        return result, session
 
     async def _renew(self, expired: dict[str, str]) -> None:
+        """The new session is put to use only when it is set up, so a cancellation does no harm."""
         async with self._renewing:
-            if self._session is expired:
-                (_, opening), *others = self._setup.items()
-                await self._initialize(opening)
-                await self.notify("notifications/initialized", {})
-                for (method, _), params in others:
-                    with contextlib.suppress(McpError):
-                        await self._post(method, params, self._session, self._fallback)
-                for method in sorted(CHANGES):  # Anything may have changed meanwhile.
-                    if method.endswith("list_changed"):
-                        await self._fallback.notify(method, {})
+            if self._session is not expired:
+                return
+            (_, opening), *others = self._setup.items()
+            _, session = await self._initialize(opening)
+            await self._deliver(jsonrpc.notification(_INITIALIZED), session)
+            for (method, _), params in others:
+                with contextlib.suppress(McpError):
+                    await self._post(method, params, session, self._fallback)
+            self._session = session
+            await self._start_listening(renewed=True)
+
+    async def _announce_all(self, listening: trio.Event) -> None:
+        """Anything may have changed between two sessions."""
+        with trio.move_on_after(_HEADERS_SECONDS):
+            await listening.wait()
+        for method in LIST_CHANGES.values():
+            await self._fallback.notify(method, {})
+        for uri in [uri for _, uri in self._setup if uri]:
+            await self._fallback.notify(RESOURCE_UPDATED, {"uri": uri})
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -130,8 +153,10 @@ class HttpLink(Link):
 
     def _failure(self, response: httpx2.Response, body: bytes, sent: dict[str, str]) -> McpError:
         refusal = self._web.refusal(response, body)
-        if refusal.status == 404 and _SESSION in sent:
-            return _Expired(refusal.message, 404)
+        # The specification says 404, but the TypeScript SDK's examples taught many to say 400.
+        unknown = refusal.status == 404 or (refusal.status == 400 and b"session id" in body.lower())
+        if unknown and _SESSION in sent:
+            return _Expired(refusal.message, refusal.status)
         said = jsonrpc.parse(body, self._limits.max_depth, 1)
         if isinstance(said, Reply) and isinstance(said.outcome, McpError) and refusal.status != 401:
             if said.id is not None or refusal.status in (400, 413):
@@ -207,6 +232,9 @@ class HttpLink(Link):
                 if isinstance(message, Call):
                     await self._take(message, peer)
                 elif isinstance(message, Reply) and peer:
+                    # Only a response that is read to its end leaves its connection fit for reuse.
+                    with trio.move_on_after(_DRAIN_SECONDS), contextlib.suppress(httpx2.HTTPError):
+                        await anext(events, None)
                     return message
                 else:
                     logger.warning("Ignored an event from the server: %.200r", message)
@@ -242,14 +270,19 @@ class HttpLink(Link):
 
     async def _cancel(self, request_id: RequestId) -> None:
         with contextlib.suppress(McpError), trio.move_on_after(_FAREWELL_SECONDS):
-            await self.notify(jsonrpc.CANCELLED, {"requestId": request_id})
+            message = jsonrpc.notification(jsonrpc.CANCELLED, {"requestId": request_id})
+            await self._deliver(message, self._session)
         self._to_cancel.discard(request_id)
 
-    async def _start_listening(self) -> None:
+    async def _start_listening(self, *, renewed: bool = False) -> None:
+        if self._exchange.aborted:
+            raise ConnectionFailed("The client is closed")
         self._listening.cancel()
         self._listening, opened = trio.CancelScope(), trio.Event()
         self._nursery.start_soon(self._listen, self._session, self._listening, opened)
-        with trio.move_on_after(0.5):  # Some servers send no headers before their first event.
+        if renewed:
+            self._nursery.start_soon(self._announce_all, opened)
+        with trio.move_on_after(_HEADERS_SECONDS):
             await opened.wait()
 
     async def _listen(

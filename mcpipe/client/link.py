@@ -1,12 +1,14 @@
 """A link carries a client's messages to one server. It knows nothing of eras."""
 
 import contextlib
+import json
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, cast
 
 import trio
 
-from mcpipe.client.errors import ConnectionFailed
+from mcpipe.client.errors import ConnectionFailed, ProtocolError
 from mcpipe.edge.connection import Connection, Wire
 from mcpipe.edge.exchange import Exchange
 from mcpipe.edge.hub import LIST_CHANGES
@@ -17,7 +19,7 @@ from mcpipe.pipeline.request import Result
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import errors, jsonrpc, versions
 from mcpipe.protocol.errors import McpError, ToolError
-from mcpipe.protocol.jsonrpc import Call, Incoming, Json, RequestId
+from mcpipe.protocol.jsonrpc import Call, Frame, Incoming, Invalid, Json, Reply, RequestId
 from mcpipe.routing.methods import METHODS, RESOURCE_UPDATED
 
 PROGRESS = "notifications/progress"
@@ -102,11 +104,30 @@ async def _outcome(call: Call, peer: Peer) -> Result | McpError:
         return public
 
 
+class _Connection(Connection):
+    """Keeps the frame being served, in which an unreadable reply may still name its request."""
+
+    frame: Frame = b""
+
+    def _take(self, frame: Frame) -> Coroutine[Any, Any, bool]:
+        self.frame = frame
+        return super()._take(frame)
+
+
+def _answered_by(frame: bytes) -> RequestId | None:
+    """Read with more patience than JSON allows: NaN, half a character, output before the reply."""
+    with contextlib.suppress(ValueError, RecursionError):
+        said = json.loads(frame[frame.index(b'{"') :].decode(errors="replace"), strict=False)
+        if said.keys() & {"result", "error"} and jsonrpc.is_id(request_id := said.get("id")):
+            return cast(RequestId, request_id)
+    return None
+
+
 class WireLink(Link):
     """Over a two-way connection. `fallback` gets the messages that belong to no one request."""
 
     def __init__(self, wire: Wire, limits: Limits, fallback: Peer) -> None:
-        self.connection = Connection(wire, self._serve, limits)
+        self.connection = _Connection(wire, self._serve, limits)
         #: Finds out why the connection ended, if there is more to say than that it did.
         self.diagnose: Callable[[], Awaitable[McpError | None]] | None = None
         self._exchange = self.connection.exchange
@@ -142,7 +163,7 @@ class WireLink(Link):
 
     async def _serve(self, message: Incoming) -> bytes | None:
         if not isinstance(message, Call):
-            failures.logger.warning("Ignored a line from the server: %.200r", message)
+            self._unreadable(message, self.connection.frame)
         elif message.id is None:
             await self._notified(message)
         else:
@@ -150,6 +171,16 @@ class WireLink(Link):
             peer = self._fallback if owner is None else self._calls.peers[owner]
             return await answer(message, peer, self._exchange)
         return None
+
+    def _unreadable(self, message: Incoming, frame: Frame) -> None:
+        """Stray output is ignored, but no call is left waiting for a reply that has been lost."""
+        failures.logger.warning("Ignored a message from the server: %.200r", frame)
+        if isinstance(message, Invalid) and message.id is None:
+            # One that was too large to read may have been any call's reply.
+            lost = [_answered_by(frame)] if isinstance(frame, bytes) else list(self._calls.peers)
+            problem = f"The server's reply cannot be read: {message.error.message}"
+            for request_id in lost:
+                self._exchange.settle(Reply(request_id, ProtocolError(problem)))
 
     async def _notified(self, call: Call) -> None:
         if call.method == jsonrpc.CANCELLED:

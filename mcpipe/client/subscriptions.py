@@ -1,13 +1,16 @@
 """`Client.listen`: a stream of changes, from a modern listen request or a legacy session."""
 
 import contextlib
+import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import trio
 
+from mcpipe.client.errors import timed_out
 from mcpipe.client.link import CHANGES, LISTEN
 from mcpipe.edge.hub import LIST_CHANGES
+from mcpipe.pipeline.failures import fresh
 from mcpipe.pipeline.peer import Peer, Relay
 from mcpipe.pipeline.request import Handler, Request
 from mcpipe.pipeline.tasks import background
@@ -39,7 +42,8 @@ class Subscription(Peer):
     async def notify(self, method: str, params: Json) -> None:
         uri = params.get("uri")
         if method == "notifications/subscriptions/acknowledged":
-            self.agreed = params.get("notifications") or {}
+            agreed = params.get("notifications")
+            self.agreed = agreed if isinstance(agreed, dict) else {}
             self.acknowledged.set()
         elif isinstance(uri, str | None) and (method, uri) in self._topics:
             meta = {
@@ -77,8 +81,10 @@ class Subscription(Peer):
 class Subscriptions(Relay):
     """Stands before the client's handlers, to copy a legacy session's changes to its listeners."""
 
-    def __init__(self, outer: Peer) -> None:
+    def __init__(self, outer: Peer, timeout: float | None) -> None:
         super().__init__(outer)
+        self._timeout = math.inf if timeout is None else timeout
+        self.ended: McpError | None = None
         self.open: set[Subscription] = set()
         self.uris: Counter[str] = Counter()
         self.changes = 0
@@ -94,20 +100,31 @@ class Subscriptions(Relay):
 
     def end(self, error: McpError) -> None:
         """End what listens to a legacy session, which has no request that could fail."""
+        self.ended = error
         for subscription in self.open:
             subscription.end(error)
+
+    @contextlib.contextmanager
+    def _in_time(self) -> Iterator[None]:
+        with trio.move_on_after(self._timeout) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise timed_out("Subscribing", self._timeout)
 
     @contextlib.asynccontextmanager
     async def legacy(
         self, send: Handler, lists: Sequence[str], uris: Sequence[str]
     ) -> AsyncIterator[Subscription]:
+        if self.ended:
+            raise fresh(self.ended)
         subscription, held = Subscription(lists, uris, self._changed), []
         self.open.add(subscription)
         try:
             for uri in uris:
                 self.uris[uri] += 1
                 held.append(uri)
-                await send(Request("resources/subscribe", {"uri": uri}, 0))
+                with self._in_time():
+                    await send(Request("resources/subscribe", {"uri": uri}, 0))
             yield subscription
         finally:
             self.open.remove(subscription)
@@ -139,8 +156,11 @@ class Subscriptions(Relay):
 
         async with background() as nursery:
             nursery.start_soon(listen)
-            await subscription.acknowledged.wait()
+            with self._in_time():
+                await subscription.acknowledged.wait()
             subscription.check()
-            for uri in set(uris) - set(subscription.agreed.get("resourceSubscriptions", ())):
-                raise ResourceNotFound(uri)
+            agreed = subscription.agreed.get("resourceSubscriptions")
+            for uri in uris:
+                if not isinstance(agreed, list) or uri not in agreed:
+                    raise ResourceNotFound(uri)
             yield subscription

@@ -40,7 +40,8 @@ class Web:
         self.url = httpx2.URL("http" + url[2:] if url[:2].lower() == "ws" else url)
         self.max_bytes = max_bytes
         self._shown = f"{self.url.netloc.decode()}{self.url.path}"  # A query may hold a secret.
-        pool = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
+        # Servers close an idle connection after 5 s, and a call sent at that moment would be lost.
+        pool = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=4)
         verify = ssl_context or True
         direct = _is_loopback(self.url.host)  # A transport of our own turns HTTP_PROXY off.
         self._client = httpx2.AsyncClient(

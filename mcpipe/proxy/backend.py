@@ -32,6 +32,7 @@ _HOP_BY_HOP = (
     *(versions.VERSION_KEY, versions.CAPABILITIES_KEY),
     *(versions.CLIENT_INFO_KEY, versions.LOG_LEVEL_KEY),
 )
+_TASKS = "io.modelcontextprotocol/tasks"  # A task could not be followed up through a proxy.
 _OUR_NOTIFICATIONS = (CANCELLED, "notifications/initialized", "notifications/progress")
 _MISS_AGE, _SILENT_AGE, _ANNOUNCING_AGE = 1, 2, 60  # Seconds after which listings are read again.
 
@@ -60,7 +61,7 @@ class Backend(Source):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Connect in the background: a backend that is down must not keep a gateway from starting."""
+        """Connect in the background, so that a backend that is down holds nothing up."""
         async with tasks.background() as self._nursery:
             self._parking = Parking(self._nursery, self.limits, self.max_parked)
             if self.per_identity:
@@ -158,9 +159,10 @@ class Backend(Source):
         caller, params = Caller(request), request.params
         if meta := params.get("_meta"):
             params = {**params, "_meta": {k: v for k, v in meta.items() if k not in _HOP_BY_HOP}}
-        onward = Request(
-            request.method, params, request.id, None, request.client_capabilities, peer=caller
-        )
+        able = request.client_capabilities
+        if isinstance(extensions := able.get("extensions"), dict) and _TASKS in extensions:
+            able = {**able, "extensions": {k: v for k, v in extensions.items() if k != _TASKS}}
+        onward = Request(request.method, params, request.id, None, able, peer=caller)
         send = functools.partial(self._send, upstream)
         with upstream.in_use():
             client = upstream.client or await upstream.connected()

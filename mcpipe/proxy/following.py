@@ -8,6 +8,7 @@ import trio
 from mcpipe.client.client import Client
 from mcpipe.protocol.errors import McpError
 from mcpipe.protocol.types import Notification
+from mcpipe.routing.methods import RESOURCE_UPDATED
 
 _RELISTEN_SECONDS = 2
 
@@ -45,8 +46,17 @@ class Following:
         try:
             async with client.listen(**self._wanted) as changes:
                 self.error = None
+                if self.settled.is_set():
+                    self._catch_up()
                 self.settled.set()
                 async for change in changes:
                     self._on_change(change)
         except McpError as error:
             self.error = None if self.settled.is_set() else error
+
+    def _catch_up(self) -> None:
+        """Whatever is followed may have changed while nobody listened."""
+        for uri in self._wanted.get("uris", ()):
+            self._on_change(Notification(RESOURCE_UPDATED, {"uri": uri}))
+        for name in self._wanted.keys() - {"uris"}:
+            self._on_change(Notification(f"notifications/{name}/list_changed", {}))

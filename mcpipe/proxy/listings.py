@@ -22,6 +22,7 @@ _SHAPES = {
     **dict.fromkeys(("inputSchema", "outputSchema", "annotations", "_meta"), dict),
     **dict.fromkeys(("arguments", "icons"), list),
 }
+_PARTS = (("arguments", "name"), ("icons", "src"))
 
 
 async def fetch(send: Handler, method: str, kind: Kind) -> Result:
@@ -48,10 +49,16 @@ def _is_sound(kind: Kind, item: Any) -> bool:
         and (kind.key is None or isinstance(item.get(kind.key), str))
         and all(isinstance(item.get(key), shape | None) for key, shape in _SHAPES.items())
         and (kind is not TOOLS or item.get("inputSchema") is not None)
+        and (kind.key is None or kind.capability is None or item.get("name") is not None)
+        and all(_has_text(each, key) for part, key in _PARTS for each in item.get(part) or ())
     )
     if not sound:
         logger.warning("A backend lists a malformed %s, left out: %s", kind.noun, quoted(item))
     return sound
+
+
+def _has_text(part: Any, key: str) -> bool:
+    return isinstance(part, dict) and isinstance(part.get(key), str)
 
 
 def _tidy(item: Json) -> Json:

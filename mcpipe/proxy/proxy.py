@@ -1,10 +1,14 @@
 """`Proxy`: a server whose entries are those of a backend."""
 
+import ssl
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mcpipe.client.client import Client
+import trio
+
+from mcpipe.client.client import CLIENT_LIMITS, Client
 from mcpipe.client.targets import Target
+from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.request import Request
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.proxy.backend import Backend
@@ -12,7 +16,7 @@ from mcpipe.server import Server
 
 
 class Proxy(Server):
-    """Anything that a `Client` can reach, as a server to mount or serve. Other options are its.
+    """Anything that a `Client` can reach, as a server. Other options are `Server`'s.
 
     All callers share one connection, unless `per_identity` gives each identity, or anonymous legacy
     session, its own. Nothing of the caller's credentials is sent on, unless `headers` is a function
@@ -26,6 +30,8 @@ class Proxy(Server):
         name: str = "proxy",
         headers: Mapping[str, str] | Callable[[Request], Any] | None = None,
         auth: Any = None,
+        ssl_context: ssl.SSLContext | None = None,
+        backend_limits: Limits = CLIENT_LIMITS,
         backend_version: str | None = None,
         per_identity: bool = False,
         startup_wait: float = 10,
@@ -37,11 +43,19 @@ class Proxy(Server):
     ) -> None:
         if callable(headers) and not per_identity:
             raise ValueError("Headers that depend on the request need per_identity=True")
+        if per_identity and isinstance(target, trio.abc.Stream):
+            raise ValueError("A stream is one connection, so it cannot be per_identity")
         fixed = None if callable(headers) else headers
 
         def connect(computed: Mapping[str, str] | None) -> Client:
-            sent = computed or fixed
-            return Client(target, headers=sent, auth=auth, protocol_version=backend_version)
+            return Client(
+                target,
+                headers=computed or fixed,
+                auth=auth,
+                ssl_context=ssl_context,
+                protocol_version=backend_version,
+                limits=backend_limits,
+            )
 
         connect(None)  # A target that can never work is refused now.
         super().__init__(name, lifespan=lambda: self._backend.running(), **options)

@@ -22,6 +22,7 @@ from mcpipe.pipeline.peer import Peer, Relay
 from mcpipe.pipeline.request import Handler, Request, Result
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol.errors import (
+    FAILED,
     LIMIT_EXCEEDED,
     UNAVAILABLE,
     McpError,
@@ -48,7 +49,7 @@ class Caller(Relay):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request.peer)
-        self.caller = caller_of(request)
+        self.caller = caller_of(request) or request.peer.connection
         self._token = request.meta.get("progressToken")
         # Middleware may send one request on several times, and each time is a call of its own.
         passes = request.state.setdefault((Caller, request.call_id), itertools.count())
@@ -96,6 +97,8 @@ class _Call(Peer):
         self.moved.unpark_all()
 
     async def ask(self, method: str, params: Json, key: str | None = None) -> Json:
+        if self.scope.cancel_called:
+            raise _ended()
         asking, limit = self._parking.asking, self._parking.max_parked
         if (self not in asking and len(asking) >= limit) or len(self.questions) >= _MAX_QUESTIONS:
             raise McpError(LIMIT_EXCEEDED, "Too many questions are open in the proxy (max_parked)")
@@ -107,6 +110,7 @@ class _Call(Peer):
             await question.settled.wait()
         finally:
             self.questions.remove(question)
+            self.moved.unpark_all()
             if question.asking:
                 question.asking.cancel()
         if isinstance(question.answer, Exception):
@@ -114,10 +118,13 @@ class _Call(Peer):
         return question.answer or {}
 
     async def attend(self, caller: Peer) -> Result:
-        """Relay to `caller` until the call ends."""
+        """Relay to `caller` until the call ends and no question is open.
+
+        On a shared stream a question may stem from another call of the same caller, which waits.
+        """
         self.scope.deadline = math.inf
         async with background() as nursery:
-            while self.notifications or self.outcome is None:
+            while self.notifications or self.questions or self.outcome is None:
                 if self.notifications:
                     self.moved.unpark_all()
                     await caller.notify(*self.notifications.popleft())
@@ -144,6 +151,10 @@ class _Call(Peer):
                 question.answer = error
                 self.lacking = error if isinstance(error, MissingCapability) else self.lacking
             question.settled.set()
+
+
+def _ended() -> McpError:
+    return McpError(FAILED, "The call ended before the caller answered")
 
 
 class Parking:
@@ -205,4 +216,8 @@ class Parking:
             self.asking.discard(call)
             if call.outcome is None:
                 call.outcome = McpError(UNAVAILABLE, "The proxy is shutting down")
+            for question in call.questions:  # Not every backend takes them back.
+                if not question.settled.is_set():
+                    question.answer = _ended()
+                    question.settled.set()
             call.moved.unpark_all()

@@ -135,6 +135,9 @@ class Upstream:
         with trio.move_on_after(self._owner.connect_timeout) as starting:
             async with client, background() as self._nursery:
                 self.description = client._dialogue.description
+                if not client._dialogue.modern and self.offers("logging") is not None:
+                    with contextlib.suppress(McpError):  # Each caller's edge filters by level.
+                        await client.set_log_level("debug")
                 await self._follow_listings(client)
                 await self._list(client)
                 starting.deadline = math.inf
@@ -147,18 +150,19 @@ class Upstream:
 
     def _came_up(self, client: Client) -> None:
         self.client, self._up_since = client, trio.current_time()
-        for uri, following in self._followed.items():
+        for following in self._followed.values():
             following.start(self._nursery, client)
-            self._owner.announce(self, RESOURCE_UPDATED, {"uri": uri})  # It may have, meanwhile.
         self._nursery.start_soon(self._keep_current, client)
-        self._settle()
+        missed = self._refreshed.is_set() or trio.current_time() >= self._refreshed_by
+        self._settle(changed=missed)
 
     def _went_down(self) -> None:
         was_up, self.client = self.client is not None, None
         if was_up or self._connecting is not None:
-            self._settle(changed=was_up)
+            # Closing an idle connection is no news: a client would list, and so open it again.
+            self._settle(changed=was_up and not self.scope.cancel_called)
 
-    def _settle(self, *, changed: bool = True) -> None:
+    def _settle(self, *, changed: bool) -> None:
         if self._connecting is not None:
             self._connecting.set()
             self._connecting = None
@@ -176,8 +180,7 @@ class Upstream:
         return self.client
 
     def offers(self, capability: str | None) -> Json | None:
-        declared = self.description.get("capabilities")
-        flags = declared.get(capability) if isinstance(declared, dict) else None
+        flags = self.description.get("capabilities", {}).get(capability)
         return flags if isinstance(flags, dict) else None
 
     async def current(self, max_age: float = math.inf) -> None:
@@ -189,7 +192,7 @@ class Upstream:
         ):
             self._outdate()
         if not self._refreshed.is_set():
-            with trio.move_on_at(self._refreshed_by):
+            with self.in_use(), trio.move_on_at(self._refreshed_by):
                 await self._refreshed.wait()
 
     def _outdate(self) -> None:
@@ -204,7 +207,9 @@ class Upstream:
             self._outdated = trio.Event()
             with trio.move_on_after(self._owner.connect_timeout):
                 await self._list(client)
-            if not self._outdated.is_set():
+            if self._outdated.is_set():
+                await trio.sleep(_BACKOFF_SECONDS[0])  # Listing may be what makes it announce.
+            else:
                 self._refreshed.set()
 
     async def _list(self, client: Client) -> None:

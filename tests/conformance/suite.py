@@ -25,7 +25,7 @@ def run(*arguments):
     """Run the suite's command line, and return each scenario's checks."""
     with tempfile.TemporaryDirectory() as folder:
         command = ["node", PACKAGE / "dist/index.js", *arguments, "--output-dir", folder]
-        subprocess.run(command, cwd=ROOT, capture_output=True, timeout=600, check=False)
+        subprocess.run(command, cwd=ROOT, capture_output=True, timeout=120, check=False)
         results = {}
         for path in Path(folder).rglob("checks.json"):
             name = re.sub(r"-\d{4}-\d\d-\d\dT.*", "", str(path.parent.relative_to(folder)))
