@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,15 @@ from urllib.parse import urljoin, urlsplit
 from urllib.request import url2pathname
 
 import httpx2
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import YAMLError, YAMLWarning
 
 from mcpipe.openapi import network
-from mcpipe.protocol import codec
+from mcpipe.protocol import codec, yaml_values
 from mcpipe.protocol.errors import McpError
 
 MAX_BYTES = 64 * 2**20
 MAX_VALUES = 5_000_000
 MAX_DEPTH = 128
 FETCH_SECONDS = 60
-
-
-class _Constructor(SafeConstructor):
-    """JSON has no dates, so what looks like one stays text."""
-
-
-for _tag in ("timestamp", "value"):
-    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
 
 
 def path_of(location: str) -> Path:
@@ -78,19 +66,12 @@ def _parse(data: bytes) -> Any:
         return codec.decode(data)
     except McpError as error:
         as_json = error.message
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
     try:
-        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-            return yaml.load(text)
-    except RecursionError:
-        raise ValueError(f"The document is nested more than {MAX_DEPTH} levels deep") from None
-    except (YAMLError, ValueError, TypeError) as error:
-        if text.lstrip().startswith("{"):
+        return yaml_values.read(text, MAX_DEPTH, strict=False)
+    except ValueError as error:
+        if text.lstrip().startswith(("{", "//", "/*")):
             raise ValueError(f"The document is not valid JSON. {as_json}") from None
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        line = f"line {mark.line + 1}: " if mark else ""
-        raise ValueError(f"The document is not valid YAML: {line}{problem!s:.200}") from None
+        raise ValueError(f"The document is not valid YAML: {error}") from None
 
 
 def plain(document: Any, base: str = "") -> Any:

@@ -1,9 +1,10 @@
 """Where a URL leads, and by which proxy."""
 
-import ipaddress
 import urllib.request
 
 import httpx2
+
+from mcpipe.pipeline.network import is_loopback
 
 
 def web_url(text: str) -> httpx2.URL | None:
@@ -22,11 +23,7 @@ def origin(url: httpx2.URL) -> str:
 
 def proxy_for(url: httpx2.URL) -> str | None:
     """The proxy that the environment names. Loopback never goes through one."""
-    try:
-        local = ipaddress.ip_address(url.host).is_loopback
-    except ValueError:
-        local = url.host == "localhost"
-    if local or urllib.request.proxy_bypass(url.netloc.decode()):
+    if is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
         return None
     proxy = urllib.request.getproxies().get(url.scheme)
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"

@@ -48,6 +48,30 @@ async def test_yaml_text_stays_text(tmp_path, text):
     assert schema["properties"]["c"]["enum"] == ["no", "on", "=", "12:30", "2026-01-01"]
 
 
+async def test_yaml_keys_escapes_tags_and_merges(tmp_path):
+    (path := tmp_path / "api.yaml").write_text(r"""
+        openapi: 3.0.3
+        x-shared: [&a {minimum: 1, maximum: .inf}, &b {minimum: 2, title: b, default: 1}]
+        paths:
+          /a:
+            post:
+              summary: "Smile \uD83D\uDE00"
+              requestBody:
+                content:
+                  application/json:
+                    schema:
+                      properties:
+                        007: {default: !!int "3", <<: [*a, *b]}
+                        True: {enum: [!!str 1, 1_000]}
+    """)
+    tool = (await tools(path))["post_a"]
+    assert tool.description == "Smile 😀"
+    assert tool.input_schema["properties"] == {
+        "007": {"minimum": 1, "title": "b", "default": 3},
+        "True": {"enum": ["1", "1_000"]},
+    }
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -59,7 +83,12 @@ async def test_yaml_text_stays_text(tmp_path, text):
         (b'{"openapi": ', "not valid JSON"),
         (YAML.encode("utf-16"), "not saved as UTF-8"),
         (b"openapi: 3.0.0\npaths: []", "'paths' must be a mapping"),
-        (b"&a [*a]", "nested more than"),
+        (b"&a [*a]", "line 1: no finished value has the anchor 'a'"),
+        (b"[" * 200 + b"a" + b"]" * 200, "nested more than 128"),
+        (b"a: 1\n---\nb: 2", "line 3: a second document"),
+        (b"a: 1\na: 2", "line 2: the key 'a' appears twice"),
+        (b"<<: 1", "merge mappings only"),
+        (b'// Ours\n{\n"openapi": "3.1.0"}', "not valid JSON"),
         (b"a: !!python/name:os.getcwd ''", "not valid YAML"),
     ],
 )
