@@ -1,7 +1,9 @@
 import subprocess
 import sys
 
+import mcp
 import pytest
+from mcp.extensions.skills.client import SkillsClientExtension
 
 from mcpipe import Client, Command, Identity, McpError, Proxy, Server
 from mcpipe.skills import Skill, VerificationError, from_skills
@@ -191,3 +193,28 @@ def test_the_example():
         [sys.executable, ROOT / "examples/skills_server.py"], text=True
     )
     assert "skill://team/code-review/SKILL.md" in output and "## Breaking changes" in output
+
+
+def official_client(folder):
+    target = mcp.StdioServerParameters(command=MCPIPE[0], args=[*MCPIPE[1:], "skills", str(folder)])
+    return mcp.Client(target, extensions=[SkillsClientExtension()])
+
+
+async def test_the_official_sdk_verifies_entries_and_files(folder):
+    async with official_client(folder) as client:
+        skills = client.extension(SkillsClientExtension)
+        _, pdf = (await skills.list_skills()).skills
+        assert (await skills.get_skill(pdf.uri)).skill == pdf
+        assert len((await skills.read_directory("skill://team/pdf")).resources) == 4
+        for path in FILES.keys() - {"SKILL.md"}:
+            assert (await skills.read_file(pdf, path)).content == FILES[path]
+
+
+async def test_the_official_sdk_reads_the_same_frontmatter(folder):
+    pytest.importorskip("yaml", reason="the SDK needs its `skills` extra to read a SKILL.md")
+    text = skill_md("typed", "a: [no, 2026-01-01, 1e3, ~, 0o7]\n007: >\n  x\n  y\n<<: {b: 1}\n")
+    async with official_client(write(folder, {"typed/SKILL.md": text})) as client:
+        skills = client.extension(SkillsClientExtension)
+        _, pdf, typed = (await skills.list_skills()).skills
+        assert (await skills.read_file(typed)).text == text
+        assert (await skills.read_file(pdf)).content == FILES["SKILL.md"]
