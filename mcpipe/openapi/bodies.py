@@ -83,7 +83,7 @@ class Body:
         if media.is_json(self._type):
             return self._type, codec.encode(value)
         if media.essence(self._type) == media.FORM:
-            return self._type, self.form(value).encode()
+            return self._type, self._form(value).encode()
         if media.essence(self._type) == media.MULTIPART:
             return self._multipart(value)
         file = _File.read("body", value)
@@ -91,7 +91,7 @@ class Body:
             return f"{media.essence(self._type)}; charset=utf-8", file.data
         return file.content_type or self._type, file.data
 
-    def form(self, fields: Json) -> str:
+    def _form(self, fields: Json) -> str:
         pairs = []
         for name, value in fields.items():
             if value is None:

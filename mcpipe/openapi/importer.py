@@ -1,12 +1,12 @@
 """`from_openapi`."""
 
-import re
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import httpx2
 
-from mcpipe.openapi import media, naming, network, operations
+from mcpipe.openapi import naming, network, operations
 from mcpipe.openapi.api import Api
 from mcpipe.openapi.arguments import Arguments
 from mcpipe.openapi.credentials import Credentials, Source
@@ -76,9 +76,7 @@ def from_openapi(
         try:
             url = base or operation.server(server_variables or {})
             arguments = Arguments(operation, shapes, credentials.names)
-            requests = Requests(
-                operation, arguments, url, _accept(operation), all_paths, credentials
-            )
+            requests = Requests(operation, arguments, url, all_paths, credentials)
             unique = naming.unique(operation.name, names)
             make = Items(api, shapes, requests, unique, rule.scopes, budget)
             if rule.outcome == "tool":
@@ -98,29 +96,14 @@ def from_openapi(
 
 
 def _chosen(document: Document, items: Any, rules: list[Rule]) -> Iterator[tuple[Operation, Rule]]:
+    found: list[Operation] = []
     for path, item in items.items():
-        try:
-            for operation in (
-                () if path.startswith("x-") else operations.at_path(document, path, item)
-            ):
-                try:
-                    rule = next(rule for rule in rules if rule.fits(operation))
-                except ValueError as error:
-                    _skip(operation, error)
-                    continue
-                if rule.outcome != "exclude":
-                    yield operation, rule
-        except ValueError as error:
-            _skip(quoted(path), error)
-
-
-def _accept(operation: Operation) -> str:
-    try:
-        offered = [media.essence(kind) for content in operation.successes() for kind in content]
-    except ValueError:
-        offered = []  # A call does not need its responses to be documented.
-    usable = [kind for kind in offered if re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)]
-    return f"{media.best(usable) if usable else 'application/json'}, */*;q=0.5"
+        with _skipping(quoted(path)):
+            found += () if path.startswith("x-") else operations.at_path(document, path, item)
+    for operation in found:
+        with _skipping(operation):
+            if (rule := next(rule for rule in rules if rule.fits(operation))).outcome != "exclude":
+                yield operation, rule
 
 
 def _url(option: str, text: str) -> httpx2.URL:
@@ -131,3 +114,11 @@ def _url(option: str, text: str) -> httpx2.URL:
 
 def _skip(what: object, reason: Exception) -> None:
     logger.warning("Skipped %s: %s", what, reason)
+
+
+@contextlib.contextmanager
+def _skipping(what: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        _skip(what, error)

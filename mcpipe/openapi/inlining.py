@@ -70,7 +70,7 @@ class Inliner:
         if shape.prefix_items:
             node["prefixItems"] = [child(schema) for schema in shape.prefix_items]
         alternatives = [self._shapes.of(schema) for schema in shape.alternatives]
-        # A subtype inherits its parent's list of subtypes, and that list holds the subtype itself.
+        # Alternatives that lead back to the same value's schema would be checked without end.
         if alternatives and not any(each in above[-1 - same :] for each in alternatives):
             node["anyOf"] = [self._outline(each, above, same + 1) for each in alternatives]
 

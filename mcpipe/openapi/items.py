@@ -49,7 +49,7 @@ class Items:
         async def call(arguments: Json) -> ToolResult:
             return results.tool_result(await self._send(arguments), SCHEME + self.name, wrap=wrap)
 
-        return Tool(
+        tool = Tool(
             call,
             name=self.name,
             description=operation.description,
@@ -58,6 +58,9 @@ class Items:
             annotations=operation.hints,
             scopes=self.scopes,
         )
+        # The schema is our own work, so arguments get the leniency that a function's do.
+        tool.checker = InputSchema(tool.checker.schema, derived=True)
+        return tool
 
     def _output_schema(self) -> tuple[Json | None, bool]:
         """Only where every success is JSON. Also says if the value goes under "result"."""
@@ -106,13 +109,12 @@ class Items:
         read.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [inspect.Parameter(name, by_name, default="", annotation=str) for name in arguments]
         )
-        offered = [kind for content in operation.successes() for kind in content if "*" not in kind]
         return Resource(
             SCHEME + uri + (f"{{?{','.join(in_query)}}}" if in_query else ""),
             read,
             name=self.name,
             description=operation.description,
-            mime_type=media.best(offered) if offered else None,
+            mime_type=operation.answers_with,
             scopes=self.scopes,
         )
 

@@ -8,7 +8,7 @@ from urllib.parse import urljoin
 import attrs
 import httpx2
 
-from mcpipe.openapi import naming, network
+from mcpipe.openapi import media, naming, network
 from mcpipe.openapi.document import Document, field
 from mcpipe.protocol.errors import quoted
 from mcpipe.protocol.jsonrpc import Json
@@ -84,6 +84,16 @@ class Operation:
             for status, response in field(self.own, "responses", dict[str, Any]()).items()
             if status.startswith("2") and response is not None
         ]
+
+    @property
+    def answers_with(self) -> str | None:
+        """The best of the media types that are documented for success."""
+        try:
+            offered = [media.essence(kind) for content in self.successes() for kind in content]
+        except ValueError:
+            return None  # A call does not need its responses to be documented.
+        usable = [kind for kind in offered if re.fullmatch(r"[\w.+-]+/[\w.+-]+", kind, re.ASCII)]
+        return media.best(usable) if usable else None
 
     def server(self, variables: Mapping[str, str]) -> httpx2.URL:
         holders = (self.own, self.shared, self.document.root)

@@ -1,10 +1,15 @@
 """Fills in a path so that each argument stays one value in it."""
 
+import glob
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
 from urllib.parse import quote, unquote
 
 from mcpipe.openapi.operations import VARIABLE
+from mcpipe.protocol.jsonrpc import Json
 from mcpipe.registry.validation import invalid
 
 _SEPARATOR = re.compile(r"[/\\]")
@@ -17,20 +22,27 @@ def literal(text: str) -> str:
 class Paths:
     """Knows every path of the document, also those that rules exclude."""
 
-    def __init__(self, templates: Iterable[str]) -> None:
-        self._all = [_segments(_route(template)) for template in templates]
+    def __init__(self, items: Json) -> None:
+        self._by_length: defaultdict[int, list[tuple[list[str], int, Any]]] = defaultdict(list)
+        for template, item in items.items():
+            patterns = _segments(VARIABLE.sub("*", glob.escape(unquote(_route(template)).lower())))
+            self._by_length[len(patterns)].append((patterns, _fixed_length(template), item))
 
-    def fill(self, template: str, values: Mapping[str, str]) -> str:
+    def fill(self, method: str, template: str, values: Mapping[str, str]) -> str:
         """`values` are percent-encoded. But many servers decode a path before they route it."""
         path = _filled(_route(template), values)
-        decoded = _segments(unquote(path))
+        if not values:
+            return path
+        names, decoded = ", ".join(values), _segments(unquote(path).lower())
         empty = not all(_segments(unquote(value)) for value in values.values())
-        if values and (empty or any(each.partition(";")[0] in (".", "..") for each in decoded)):
-            raise invalid([f"{', '.join(values)}: a path value cannot be empty, '.' or '..'"])
-        if len(decoded) > len(_segments(path)) and any(_fits(t, decoded) for t in self._all):
-            raise invalid(
-                [f"{', '.join(values)}: with '/' in it, this is another operation's path"]
-            )
+        if empty or any(each.partition(";")[0] in (".", "..") for each in decoded):
+            raise invalid([f"{names}: a path value cannot be empty, '.' or '..'"])
+        split, own = len(decoded) > len(_segments(path)), _fixed_length(template)
+        for patterns, fixed, item in self._by_length.get(len(decoded), ()):
+            # Of two paths that fit, a server takes the more concrete: /users/all over /users/{id}.
+            rival = split or (fixed > own and _may_serve(item, method))
+            if rival and all(map(fnmatchcase, decoded, patterns)):
+                raise invalid([f"{names}: with this value, it is another operation's path"])
         return path
 
 
@@ -52,8 +64,10 @@ def _segments(path: str) -> list[str]:
     return [segment for segment in _SEPARATOR.split(path) if segment]
 
 
-def _fits(template: list[str], segments: list[str]) -> bool:
-    return len(template) == len(segments) and all(
-        "{" in wanted or wanted.lower() == given.lower()
-        for wanted, given in zip(template, segments, strict=True)
-    )
+def _fixed_length(template: str) -> int:
+    return len("".join(_segments(VARIABLE.sub("", _route(template)))))
+
+
+def _may_serve(item: Any, method: str) -> bool:
+    keys = (method.lower(), "$ref", "additionaloperations")
+    return isinstance(item, dict) and any(key.lower() in keys for key in item)

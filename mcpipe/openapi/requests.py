@@ -25,14 +25,14 @@ class Requests:
     operation: Operation
     arguments: Arguments
     base: httpx2.URL
-    accept: str
     all_paths: paths.Paths
     credentials: Credentials
 
     async def build(self, values: Json, caller: Request) -> tuple[httpx2.Request, Values]:
         """Return the request, and the credentials that are in its query."""
         in_path: dict[str, str] = {}
-        headers = httpx2.Headers({"accept": self.accept, "user-agent": "mcpipe"})
+        accept = f"{self.operation.answers_with or 'application/json'}, */*;q=0.5"
+        headers = httpx2.Headers({"accept": accept, "user-agent": "mcpipe"})
         pairs: dict[str, list[tuple[str, str]]] = {"query": [], "cookie": []}
         query = [self.base.query.decode()]
         for argument, slot in self.arguments.slots.items():
@@ -50,7 +50,7 @@ class Requests:
                 pairs["cookie"] += [(styles.escape(name), text) for name, text in found]
             elif slot.place in ("query", "querystring"):
                 pairs["query"] += slot.style.pairs(slot.name, value)
-        path = self.all_paths.fill(self.operation.path, in_path)
+        path = self.all_paths.fill(self.operation.method, self.operation.path, in_path)
         query.append(paths.own_query(self.operation.path, in_path))
         content = None
         if self.arguments.body and (body := self._body(values)) is not _NO_BODY:

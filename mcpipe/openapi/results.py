@@ -32,11 +32,11 @@ def tool_result(reply: Reply, uri: str, *, wrap: bool) -> ToolResult:
 
 
 def contents(reply: Reply, uri: str) -> ResourceContents:
-    kind = media.essence(reply.content_type) or "text/plain"
+    kind = media.essence(reply.content_type)
     if _is_text(reply):
-        return ResourceContents(uri, reply.text, mime_type=kind)
-    return ResourceContents(uri, blob=reply.data, mime_type=kind)
+        return ResourceContents(uri, reply.text, mime_type=kind or "text/plain")
+    return ResourceContents(uri, blob=reply.data, mime_type=kind or media.BINARY)
 
 
 def _is_text(reply: Reply) -> bool:
-    return not reply.content_type or media.is_text(reply.content_type)
+    return media.is_text(reply.content_type) if reply.content_type else "\ufffd" not in reply.text

@@ -83,13 +83,27 @@ class Shapes:
                 return target
             parts.append(target)
         own = _own(schema)
-        others = [each for each in own.alternatives if self.of(each).types != ["null"]]
-        if len(others) == 1:  # Most often "this or null".
+        # Alternatives are only glanced at. They may be subtypes, which need this shape finished.
+        others = [each for each in own.alternatives if not self._is_null(each)]
+        if len(others) == 1 and not (own.properties or parts):  # Most often "this or null".
             only = self.of(others[0])
             parts.append(_or_null(only) if len(own.alternatives) > 1 else only)
             own.alternatives = []
         shape = functools.reduce(_merged, [*parts, own])
+        if any(self._behind(each) is schema for each in shape.alternatives):
+            shape.alternatives = []  # A subtype has inherited its parent's list of subtypes.
         return _or_null(shape) if schema.get("nullable") is True else shape
+
+    def _behind(self, schema: Any) -> Any:
+        for _ in range(MAX_HOPS):
+            if not (isinstance(schema, dict) and "$ref" in schema):
+                break
+            schema = self._document.target(schema["$ref"])
+        return schema
+
+    def _is_null(self, schema: Any) -> bool:
+        found = self._behind(schema)
+        return isinstance(found, dict) and found.get("type") in ("null", ["null"])
 
 
 def _own(schema: Json) -> Shape:

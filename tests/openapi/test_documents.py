@@ -261,3 +261,9 @@ def test_the_example():
         command = [sys.executable, "examples/openapi_api.py", f"http://127.0.0.1:{port}"]
         output = subprocess.check_output(command, text=True, cwd=ROOT)
     assert "['add_note']" in output and output.endswith('{"title":"milk","text":"Buy two"}\n')
+
+
+async def test_a_resource_does_not_need_its_responses_documented():
+    source = document("/a", "get", responses={"200": ref("Gone")})
+    async with Client(from_openapi(source, UNUSED, rules=[Rule("resource")])) as client:
+        assert [each.uri for each in await client.list_resources()] == ["openapi://a"]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcpipe import Client, Identity
-from mcpipe.openapi import from_openapi
+from mcpipe.openapi import Rule, from_openapi
 from tests.openapi.documents import TEXT, body, call, document, fields, parameter, sent
 from tests.processes import free_port
 
@@ -250,3 +250,24 @@ async def test_loopback_ignores_the_proxy_of_the_environment(shop, monkeypatch):
 async def test_a_query_that_is_written_in_the_path(shop):
     request = await sent(document("/echo?do=find&q={q}#variant"), shop, {"q": "a&do=drop"})
     assert (request["path"], request["query"]) == ("/echo", "do=find&q=a%26do%3Ddrop")
+
+
+@pytest.mark.parametrize("value", ["all", "ALL", "a:wipe", "a/b.csv", "allen", "posted", "a/b"])
+async def test_a_path_value_cannot_spell_a_more_concrete_path(shop, value):
+    refused = value not in ("allen", "posted", "a/b")
+    source = document("/echo/{p}", "get")
+    for path in ("/echo/all", "/echo/{p}:wipe", "/echo/{p}/{q}.csv", "/{any}/{p}", "/echo/{p}/"):
+        source["paths"][path] = {"get": {"tags": ["admin"]}}
+    source["paths"]["/echo/posted"] = {"post": {}}
+    result = await call(source, shop, {"p": value}, rules=[Rule("exclude", tag="admin")])
+    assert result.is_error == ("another operation's path" in result.text) == refused
+
+
+async def test_bytes_of_no_stated_type_are_not_mangled(shop):
+    source = document("/reply", "get", parameters=[parameter("hex")])
+    assert (await call(source, shop, {"hex": "é".encode().hex()})).text == "é"
+    [block] = (await call(source, shop, {"hex": "ff00"})).content
+    assert (block.resource.blob, block.resource.mime_type) == (
+        b"\xff\0",
+        "application/octet-stream",
+    )

@@ -1,5 +1,6 @@
 """What a tool advertises and accepts."""
 
+import itertools
 import json
 
 import pytest
@@ -97,3 +98,35 @@ async def test_an_invalid_keyword_is_left_out_with_a_warning(caplog):
     source = document(parameters=[parameter("n", schema={"type": "integer", "maximum": "seven"})])
     assert (await tools(source))["op"].input_schema["properties"] == {"n": {"type": "integer"}}
     assert '{"maximum":"seven"}' in caplog.text
+
+
+@pytest.mark.parametrize("subtypes", [["Cat", "Dog"], ["Cat"]])
+@pytest.mark.parametrize("order", [*itertools.permutations(["Pet", "Cat", "Dog"])], ids="-".join)
+async def test_a_subtype_has_its_parents_fields_in_any_order(order, subtypes):
+    parent = fields(name=TEXT) | {"oneOf": [*map(ref, subtypes)]}
+    source = document(schemas=SCHEMAS | {"Pet": parent})
+    source["paths"] = {f"/{name}": {"post": {"requestBody": body(ref(name))}} for name in order}
+    listed = {name: tool.input_schema["properties"] for name, tool in (await tools(source)).items()}
+    assert list(listed["post_Cat"]) == ["name", "lives"]
+    assert ("Dog" not in subtypes) or list(listed["post_Dog"]) == ["name", "bark"]
+    for alternative in listed["post_Pet"]["body"]["anyOf"]:
+        assert alternative["properties"]["name"] == TEXT
+
+
+async def test_a_long_chain_of_alternatives_does_not_cost_the_operation():
+    chain = {f"S{n}": {"oneOf": [TEXT, ref(f"S{n + 1}")]} for n in range(40)}
+    source = document(schemas=chain | {"S40": TEXT}, requestBody=body(ref("S0")))
+    assert list(await tools(source)) == ["op"]
+
+
+async def test_null_for_an_optional_argument_is_left_out(shop):
+    given = body(fields(a=TEXT, b=TEXT | {"nullable": True}))
+    source = document(parameters=[parameter("q", schema=TEXT)], requestBody=given)
+    request = await sent(source, shop, {"q": None, "a": None, "b": None})
+    assert (request["query"], request["body"]) == ("", '{"b":null}')
+
+
+async def test_unknown_arguments_are_ignored_if_the_server_says_so(shop):
+    source = document(requestBody=body(fields(a=TEXT)))
+    request = await sent(source, shop, {"a": "1", "z": 1}, ignore_unknown_arguments=True)
+    assert request["body"] == '{"a":"1"}'
