@@ -38,7 +38,7 @@ class Command:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.argv = tuple(map(os.fspath, (program, *args)))
+        self.argv = tuple(os.fspath(word) for word in (program, *args))
         self.env = dict(env or {})
         self.cwd = cwd
         if any("\0" in word for word in (*self.argv, *self.env, *self.env.values())):

@@ -158,10 +158,10 @@ class HttpLink(Link):
         if unknown and _SESSION in sent:
             return _Expired(refusal.message, refusal.status)
         said = jsonrpc.parse(body, self._limits.max_depth, 1)
-        if isinstance(said, Reply) and isinstance(said.outcome, McpError) and refusal.status != 401:
-            if said.id is not None or refusal.status in (400, 413):
-                return said.outcome
-        return refusal
+        if not isinstance(said, Reply) or not isinstance(said.outcome, McpError):
+            return refusal
+        about_the_call = said.id is not None or refusal.status in (400, 413)
+        return said.outcome if about_the_call and refusal.status != 401 else refusal
 
     async def _post(self, method: str, params: Json, headers: dict[str, str], peer: Peer) -> Result:
         request_id = next(self._ids)

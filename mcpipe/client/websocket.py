@@ -63,7 +63,7 @@ class _SocketWire:
 
     async def _write(self, events: list[Event]) -> None:
         async with self._writing:
-            if self._protocol.state is not wsproto.ConnectionState.OPEN:
+            if self._protocol.state is not wsproto.connection.ConnectionState.OPEN:
                 raise trio.BrokenResourceError
             await _io(self._stream.write(b"".join(map(self._protocol.send, events))))
 

@@ -31,7 +31,7 @@ from mcpipe.routing.methods import CORE, RESOURCE_UPDATED, Kind
 
 LISTED = {row.lists: row.name for row in CORE.values() if row.lists}
 
-_EVERYTHING = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
+_EVERYTHING: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
 _BACKOFF_SECONDS = (0.1, 30)
 _STABLE_SECONDS = 10  # A connection that lasted this long starts the backoff anew.
 _REFRESH_WAIT = 2  # How long a request waits for new listings, before it makes do with the old.

@@ -1,9 +1,10 @@
-"""A backend written with the official Python SDK, for the gateway's check."""
+"""A backend written with the official Python SDK, on stdio or on TRANSPORT and PORT."""
 
-import os
+import sys
 
 import anyio
 from mcp.server.mcpserver import Context, MCPServer
+from pydantic import BaseModel
 
 server = MCPServer("sdk")
 
@@ -13,9 +14,13 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
+class Person(BaseModel):
+    name: str
+
+
 @server.tool()
-def pid() -> int:
-    return os.getpid()
+async def ask(ctx: Context) -> str:
+    return (await ctx.elicit("Who?", Person)).data.name
 
 
 @server.tool()
@@ -36,4 +41,7 @@ def greet(name: str) -> str:
 
 
 if __name__ == "__main__":
-    server.run()
+    if sys.argv[1:]:
+        server.run(sys.argv[1], host="127.0.0.1", port=int(sys.argv[2]))
+    else:
+        server.run()

@@ -1,0 +1,22 @@
+"""`mcpipe gateway`."""
+
+import functools
+import logging
+from typing import Any
+
+import click
+
+from mcpipe.cli import serving
+from mcpipe.gateway import ConfigError, Gateway
+
+
+@click.command("gateway")
+@click.argument("config")
+@serving.flags
+def command(config: str, **flags: Any) -> None:
+    """Serve all the MCP servers of a config file as one, over stdio or HTTP."""
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each URL, with any key in it.
+    try:
+        serving.serve(functools.partial(Gateway, config), **flags)
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None

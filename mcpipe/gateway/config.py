@@ -1,0 +1,115 @@
+"""A whole config, read and checked. In the `mcpipe` section every key must be known."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from mcpipe.gateway import resource_tools
+from mcpipe.gateway.document import Node
+from mcpipe.gateway.servers import ServerEntry, find_servers, is_enabled, prefix_for, read_entry
+from mcpipe.gateway.tool_filter import ToolRules
+from mcpipe.gateway.variables import Variables
+from mcpipe.protocol import versions
+from mcpipe.routing.names import PREFIX
+
+_POLICY_KEYS = ("auth", "rate_limit", "confirm_destructive", "audit_log", "resource_tools")
+_KEYS = (
+    *("name", "instructions", "allowed_hosts", "allowed_origins", "tools", "servers"),
+    *_POLICY_KEYS,
+)
+_TOP_KEYS = ("mcpipe", "mcpServers", "servers", "mcp", "mcp.servers")
+
+
+def _version(node: Node) -> str:
+    if node.text() not in versions.ALL:
+        raise node.error(f"use one of: {', '.join(versions.ALL)}")
+    return node.text()
+
+
+_PROXY_OPTIONS = {
+    "per_identity": Node.flag,
+    "backend_version": _version,
+    **dict.fromkeys(("startup_wait", "connect_timeout", "idle_timeout"), Node.number),
+    **dict.fromkeys(("max_connections", "max_parked"), Node.count),
+}
+
+
+@attrs.frozen
+class Mounted:
+    node: Node
+    entry: ServerEntry
+    scopes: list[str]
+    proxy_options: dict[str, Any]
+
+
+@attrs.frozen
+class Config:
+    #: The enabled servers, by prefix.
+    servers: dict[str, Mounted]
+    tools: ToolRules
+    #: The members of the `mcpipe` section.
+    section: dict[str, Node]
+
+
+def read_config(root: Node, environ: Mapping[str, str], workspace: Path) -> Config:
+    variables = Variables(environ, workspace, root.fields().get("inputs"))
+    root = attrs.evolve(root, expand=variables)
+    _check_top(root)
+    section = root.need("mcpipe").fields(_KEYS) if "mcpipe" in root.value else {}
+    entries = find_servers(root, variables)
+    options = section["servers"].fields(entries) if "servers" in section else {}
+    servers: dict[str, Mounted] = {}
+    prefixes = []
+    for name, node in entries.items():
+        own = options[name].fields(("prefix", "scopes", *_PROXY_OPTIONS)) if name in options else {}
+        prefixes.append(prefix := own["prefix"].text() if "prefix" in own else prefix_for(name))
+        if not PREFIX.fullmatch(prefix):
+            raise own["prefix"].error("expected 1 to 64 letters, digits, '_' or '-'")
+        if not is_enabled(node):
+            continue
+        if prefix in servers:
+            raise node.error(
+                f'gets the prefix "{prefix}", as {servers[prefix].node.key} does; rename one, or '
+                "set its prefix in mcpipe.servers"
+            )
+        servers[prefix] = Mounted(
+            node,
+            read_entry(node, variables),
+            own["scopes"].texts() if "scopes" in own else [],
+            {key: read(own[key]) for key, read in _PROXY_OPTIONS.items() if key in own},
+        )
+    tools = _tool_rules(section["tools"], prefixes) if "tools" in section else ToolRules()
+    return Config(servers, tools, section)
+
+
+def _check_top(root: Node) -> None:
+    """The top belongs to the host, but a slip there must not leave the gateway unprotected."""
+    top = root.fields()
+    missing = {key.lower(): key for key in _TOP_KEYS if key not in top or key == "mcpipe"}
+    for key, node in top.items():
+        inside = set(node.value) if isinstance(node.value, Mapping) else set()
+        if key in _POLICY_KEYS or (key == "tools" and inside & {"allow", "deny"}):
+            raise node.error('this belongs inside the "mcpipe" section')
+        if key in _TOP_KEYS or not inside:
+            continue
+        if close := difflib.get_close_matches(key.lower(), missing, 1, cutoff=0.8):
+            raise node.error(f'unknown key; did you mean "{missing[close[0]]}"?')
+        if inside & {"command", "url"} and not top.keys() & _TOP_KEYS:
+            raise node.error('this looks like a server; put it inside "mcpServers"')
+
+
+def _tool_rules(node: Node, prefixes: Collection[str]) -> ToolRules:
+    lists = node.fields(("allow", "deny"))
+    for item in (item for each in lists.values() for item in each.items()):
+        head, *rest = re.split(r"[*?\[]", item.text())
+        starts = [*(f"{prefix}_" for prefix in prefixes), *resource_tools.NAMES]
+        if not any(head.startswith(start) or (rest and start.startswith(head)) for start in starts):
+            raise item.error(
+                f"{item.text()!r} can match no tool; a tool's name starts with its server's "
+                f"prefix ({', '.join(f'{prefix}_' for prefix in prefixes) or 'there is none'})"
+            )
+    return ToolRules(**{key: each.texts() for key, each in lists.items()})

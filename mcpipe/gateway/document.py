@@ -1,0 +1,159 @@
+"""A config file as a tree of values, each of which knows its place and can say what is wrong."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import attrs
+import json5
+
+MAX_FILE_BYTES = 2**20
+
+
+class ConfigError(ValueError):
+    """A mistake in a gateway's config. The message is one line, with the file and the key."""
+
+
+@attrs.frozen
+class Node:
+    """`expand(text, node)` fills in the variables of a string. No error quotes a string's value."""
+
+    value: Any = attrs.field(repr=False)
+    file: str
+    expand: Callable[[str, Node], str] = lambda text, _: text
+    key: str = ""
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(self.located(problem))
+
+    def located(self, text: str) -> str:
+        return ": ".join(filter(None, (self.file, self.key, text)))
+
+    def _wrong(self, wanted: str) -> ConfigError:
+        value = self.value
+        kinds = {str: "a string", list: "a list", dict: "an object", type(None): "null"}
+        found = kinds.get(type(value)) or str(value).lower()[:40]
+        return self.error(f"expected {wanted}, found {found}")
+
+    def fields(self, known: Collection[str] | None = None) -> dict[str, Node]:
+        """Return an object's members. With `known`, any other key is a mistake."""
+        if not isinstance(self.value, Mapping):
+            raise self._wrong("an object")
+        found = {}
+        for name, value in self.value.items():
+            name = self._whole(str(name))
+            step = f".{name}" if re.fullmatch(r"[\w$-]+", name) else f"[{json.dumps(name)}]"
+            found[name] = attrs.evolve(self, value=value, key=(self.key + step).removeprefix("."))
+            if known is not None and name not in known:
+                raise found[name].error(f"unknown key; {suggestion(name, known)}")
+        return found
+
+    def need(self, name: str) -> Node:
+        if (found := self.fields().get(name)) is None:
+            raise self.error(f'"{name}" is missing')
+        return found
+
+    def items(self) -> list[Node]:
+        if not isinstance(self.value, list | tuple):
+            raise self._wrong("a list")
+        return [
+            attrs.evolve(self, value=value, key=f"{self.key}[{index}]")
+            for index, value in enumerate(self.value)
+        ]
+
+    def text(self) -> str:
+        """Return a string that is not empty."""
+        if not isinstance(self.value, str):
+            raise self._wrong("a string")
+        if not (text := self.word()):
+            raise self.error("is empty")
+        return text
+
+    def texts(self) -> list[str]:
+        return [item.text() for item in self.items()]
+
+    def word(self) -> str:
+        """Return an argument or a variable's value, where people leave numbers unquoted."""
+        if isinstance(self.value, int | float | Decimal):
+            return str(self.value).lower()
+        if not isinstance(self.value, str):
+            raise self._wrong("a string")
+        text = self.expand(self._whole(self.value), self)
+        if "\0" in text:
+            raise self.error("holds a NUL character")
+        return text
+
+    def _whole(self, text: str) -> str:
+        """json5 leaves the two escapes of one character, such as an emoji, apart."""
+        try:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self.error("holds half of a surrogate pair") from None
+
+    def flag(self) -> bool:
+        if not isinstance(self.value, bool):
+            raise self._wrong("true or false")
+        return self.value
+
+    def number(self) -> float:
+        if type(self.value) not in (int, float, Decimal) or not 0 < self.value < 1e15:
+            raise self._wrong("a number above 0")
+        return float(self.value)
+
+    def count(self) -> int:
+        if math.modf(number := self.number())[0]:
+            raise self._wrong("a whole number")
+        return int(number)
+
+    def path(self, folder: Path) -> Path:
+        try:
+            return folder / Path(self.text()).expanduser()
+        except RuntimeError:
+            raise self.error("names the home folder of an unknown user") from None
+
+    def contents(self, path: Path) -> str:
+        """Read a file that this value refers to."""
+        try:
+            return read_text(path)
+        except ConfigError as error:
+            raise self.error(str(error)) from None
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    return f'did you mean "{close[0]}"?' if close else f"use one of: {', '.join(known) or 'none'}"
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(f"{path}: is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: is not UTF-8; save it as UTF-8") from None
+
+
+def load(path: Path) -> Node:
+    text = read_text(path)
+    if re.fullmatch(r"(?:\s|//.*|/\*(?s:.*?)\*/)*+", text):
+        return Node({}, str(path))
+    try:
+        # A repeated key would silently replace the first, which may be a list of denied tools.
+        value = json5.loads(text, parse_float=Decimal, allow_duplicate_keys=False)
+    except RecursionError:
+        raise ConfigError(f"{path}: is nested too deeply") from None
+    except ValueError as error:
+        problem = re.sub(r"^<string>:(\d+) ", r"line \1: ", str(error))
+        raise ConfigError(f"{path}: {' '.join(problem.splitlines())}") from None
+    return Node(value, str(path))

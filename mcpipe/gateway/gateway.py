@@ -1,0 +1,131 @@
+"""`Gateway`: a server with a proxy mounted for each entry of a config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+import trio
+
+from mcpipe.gateway import document
+from mcpipe.gateway.audit import AuditLog
+from mcpipe.gateway.config import Config, read_config
+from mcpipe.gateway.document import Node
+from mcpipe.gateway.resource_tools import ResourceTools
+from mcpipe.gateway.tool_filter import ToolFilter, ToolRules
+from mcpipe.gateway.variables import workspace_of
+from mcpipe.middleware import Gate, OnCall, RateLimit, confirm_destructive
+from mcpipe.pipeline.caller import Identity
+from mcpipe.pipeline.request import Handler, Middleware, Request, Result
+from mcpipe.protocol.errors import FORBIDDEN, Refusal
+from mcpipe.proxy.proxy import Proxy
+from mcpipe.server import Server
+
+if TYPE_CHECKING:
+    from mcpipe.transports.asgi import App, AppOptions
+
+
+class Gateway(Server):
+    """The servers that a config names, behind the checks of its `mcpipe` section.
+
+    `config` is a file's path, or what such a file holds. Its variables come from `environ`, by
+    default the process's. A mistake in it raises `ConfigError`. Other options are `Server`'s.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        environ: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(config, Mapping):
+            root, folder = Node(config, ""), Path.cwd()
+        else:
+            root, folder = document.load(Path(config)), workspace_of(Path(config))
+        read = read_config(root, os.environ if environ is None else environ, folder)
+        self._section = section = read.section
+        self._http: AppOptions = {}
+        if "auth" in section:
+            from mcpipe.gateway.authentication import read_auth  # Stdio never pays for JWT.
+
+            self._http["auth"] = read_auth(section["auth"], folder)
+        for key in ("allowed_hosts", "allowed_origins"):
+            if key in section:
+                self._http[key] = section[key].texts()
+        described: dict[str, Any] = {"name": "gateway"}
+        described |= {
+            key: section[key].text() for key in ("name", "instructions") if key in section
+        }
+        middleware = [*_checks(read, folder), *options.pop("middleware", ())]
+        super().__init__(**(described | options), middleware=middleware)
+        for prefix, server in read.servers.items():
+            target, headers = server.entry.target, server.entry.headers
+            try:
+                proxy = Proxy(
+                    target,
+                    name=prefix,
+                    headers=headers,
+                    limits=self.settings.limits,
+                    **server.proxy_options,
+                )
+            except ValueError as error:
+                raise server.node.error(str(error)) from None
+            self.mount(proxy, prefix, scopes=server.scopes)
+        if _is_on(section, "resource_tools"):
+            ResourceTools().register(self)
+
+    def asgi(self, **options: Unpack[AppOptions]) -> App:
+        """Return the ASGI app, with the config's authentication and its hosts and origins."""
+        if "auth" in self._http:
+            if options.get("auth") is not None:
+                raise self._section["auth"].error("auth= was given too; keep one")
+            options["auth"] = self._http["auth"]
+        for key in ("allowed_hosts", "allowed_origins"):
+            if key in self._http:
+                options[key] = [*self._http[key], *options.get(key, ())]
+        return super().asgi(**options)
+
+    async def serve(
+        self, stream: trio.abc.Stream | None = None, *, identity: Identity | None = None
+    ) -> None:
+        """Serve one client. A config with authentication needs the caller's `identity`."""
+        if "auth" in self._http and identity is None:
+            problem = "stdio carries no token, so this would protect nothing; serve with --http"
+            raise self._section["auth"].error(problem)
+        await super().serve(stream, identity=identity)
+
+
+def _checks(config: Config, folder: Path) -> Iterator[Middleware]:
+    """The log is outermost, to record refusals. The gate is innermost, to ask nothing in vain."""
+    section = config.section
+    if node := section.get("audit_log"):
+        try:
+            yield OnCall(AuditLog(path := node.path(folder)))
+        except OSError as error:
+            raise node.error(f"{path}: {error.strerror}") from None
+    if "auth" in section:
+        yield _identified
+    if node := section.get("rate_limit"):
+        fields = node.fields(("rate", "burst"))
+        burst = fields["burst"].count() if "burst" in fields else None
+        yield RateLimit(node.need("rate").number(), burst)
+    own = {prefix: server.entry.rules for prefix, server in config.servers.items()}
+    own = {prefix: rules for prefix, rules in own.items() if rules != ToolRules()}
+    if own or config.tools != ToolRules():
+        yield ToolFilter(config.tools, own)
+    if _is_on(section, "confirm_destructive"):
+        yield Gate(confirm_destructive)
+
+
+def _is_on(section: Mapping[str, Node], key: str) -> bool:
+    return key in section and section[key].flag()
+
+
+async def _identified(request: Request, call_next: Handler) -> Result:
+    """Tokens are checked at the gateway's own HTTP edge, which a mount or a test goes around."""
+    if request.identity is None:
+        raise Refusal(FORBIDDEN, "This gateway serves only authenticated callers")
+    return await call_next(request)

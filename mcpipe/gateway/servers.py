@@ -1,0 +1,192 @@
+"""The server entries of a config, in the spellings of the hosts that write them."""
+
+import hashlib
+import io
+import os
+import re
+import shlex
+import shutil
+import unicodedata
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import attrs
+import dotenv
+
+from mcpipe.client.command import Command
+from mcpipe.gateway.document import Node, suggestion
+from mcpipe.gateway.tool_filter import ToolRules
+from mcpipe.gateway.variables import Variables
+from mcpipe.pipeline.failures import logger
+
+_MAX_PREFIX = 32  # Hosts take tool names of 64 characters, and the tool needs its share.
+_LOCAL_TYPES = ("stdio", "local")
+_REMOTE_TYPES = ("http", "streamable-http", "sse", "ws", "websocket", "remote")
+_SPELLINGS = {
+    "type": ("transport", "transportType"),
+    "url": ("serverUrl", "httpUrl"),
+    "env": ("environment",),
+    "allow": ("includeTools", "tools"),
+    "deny": ("excludeTools", "disabledTools"),
+}
+_CANONICAL = {spelling: key for key, others in _SPELLINGS.items() for spelling in others}
+_LOCAL_KEYS = ("command", "args", "env", "envFile", "cwd")
+_KEYS = (*_LOCAL_KEYS, "url", "headers", "type", "disabled", "enabled", "allow", "deny")
+_HOSTS_OWN = (
+    *("alwaysAllow", "autoApprove", "description", "dev", "gallery", "name", "sandboxEnabled"),
+    *("timeout", "trust", "version"),
+)
+_OURS = ("mcpipe", "per_identity", "scopes", "prefix")
+
+
+@attrs.frozen
+class ServerEntry:
+    target: Command | str
+    headers: dict[str, str] | None = attrs.field(repr=False)
+    rules: ToolRules
+
+
+def find_servers(root: Node, variables: Variables) -> dict[str, Node]:
+    """Return every entry by name, the disabled ones too."""
+    found: dict[str, Node] = {}
+    for section, own in _sections(root, variables):
+        for name, entry in attrs.evolve(section, expand=own).fields().items():
+            if name in found:
+                raise entry.error(f"the same name is in {found[name].key}")
+            found[name] = entry
+    return found
+
+
+def _sections(root: Node, variables: Variables) -> Iterator[tuple[Node, Variables]]:
+    top = root.fields()
+    for key in ("mcpServers", "servers", "mcp.servers"):
+        if key in top:
+            yield top[key], variables
+    if "mcp" in top:
+        inside = top["mcp"].fields()
+        own = attrs.evolve(variables, inputs=inside.get("inputs", variables.inputs), bare=True)
+        if "servers" in inside or isinstance(top["mcp"].value.get("inputs"), list):
+            yield from [(inside["servers"], own)] if "servers" in inside else ()
+        else:
+            yield top["mcp"], own
+
+
+def is_enabled(entry: Node) -> bool:
+    fields = entry.fields()
+    if "disabled" in fields and fields["disabled"].flag():
+        return False
+    return "enabled" not in fields or fields["enabled"].flag()
+
+
+def prefix_for(name: str) -> str:
+    """Turn a server's name into a prefix that depends on nothing else in the file."""
+    letters = "".join(
+        c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c)
+    )
+    prefix = "_".join(re.findall(r"[A-Za-z0-9_-]+", letters))
+    if 0 < len(prefix) <= _MAX_PREFIX and not any(c.isalnum() and c > "z" for c in letters):
+        return prefix
+    digest = hashlib.sha256(unicodedata.normalize("NFC", name).encode()).hexdigest()[:6]
+    return f"{prefix[: _MAX_PREFIX - 7] or 'server'}-{digest}"
+
+
+def read_entry(entry: Node, variables: Variables) -> ServerEntry:
+    fields = _fields(entry)
+    if ("command" in fields) == ("url" in fields):
+        raise entry.error('needs either "command" or "url"')
+    local = "command" in fields
+    if "type" in fields:
+        _check_type(fields["type"], local=local)
+    for key in fields.keys() & (("headers",) if local else _LOCAL_KEYS):
+        if fields[key].value:
+            kind = "command" if local else "URL"
+            logger.warning("%s", fields[key].located(f"ignored: it has no use with a {kind}"))
+    rules = ToolRules(
+        fields["allow"].texts() if "allow" in fields else None,
+        fields["deny"].texts() if "deny" in fields else (),
+    )
+    if local:
+        return ServerEntry(_command(fields, variables), None, rules)
+    headers = _headers(fields["headers"]) if "headers" in fields else None
+    return ServerEntry(_url(fields["url"]), headers, rules)
+
+
+def _fields(entry: Node) -> dict[str, Node]:
+    """Hosts add keys of their own, so an unknown one draws a warning and not an error."""
+    fields: dict[str, Node] = {}
+    for spelled, node in entry.fields().items():
+        key = _CANONICAL.get(spelled, spelled)
+        if node.value is None:
+            continue
+        if key in fields:
+            raise node.error(f"says the same as {fields[key].key}; keep one")
+        if key in _KEYS:
+            fields[key] = node
+        elif key in _OURS:
+            raise node.error("the gateway's options for a server go in mcpipe.servers")
+        elif key == "sandboxEnabled" and node.value:
+            raise node.error("the gateway has no sandbox; remove this to run the server without")
+        elif key not in _HOSTS_OWN:
+            logger.warning("%s", node.located("ignored: the gateway does not use this key"))
+    return fields
+
+
+def _check_type(node: Node, *, local: bool) -> None:
+    """The client finds the transport by itself, so the type only has to agree with the entry."""
+    kind = re.sub(r"^streamable.?http$", "http", node.text().lower())
+    if kind not in (known := _LOCAL_TYPES + _REMOTE_TYPES):
+        raise node.error(f"unknown type; {suggestion(kind, known)}")
+    if (kind in _LOCAL_TYPES) != local:
+        raise node.error(f'the type "{kind}" needs "{"url" if local else "command"}"')
+
+
+def _command(fields: dict[str, Node], variables: Variables) -> Command:
+    node, folder = fields["command"], variables.workspace
+    cwd = fields["cwd"].path(folder) if "cwd" in fields else folder
+    args = [item.word() for item in fields["args"].items()] if "args" in fields else []
+    if isinstance(node.value, list | tuple):
+        words = [item.word() for item in node.items()]
+    elif args or shutil.which(text := node.text()) or (cwd / text).is_file():
+        words = [node.text()]
+    else:  # Cursor takes a whole command line. It is split first, so a variable stays one word.
+        try:
+            words = [attrs.evolve(node, value=word).word() for word in shlex.split(node.value)]
+        except ValueError as error:
+            raise node.error(str(error).lower()) from None
+    if not words or not words[0]:
+        raise node.error("is empty")
+    env: dict[str, str | None] = {}
+    if file := fields.get("envFile"):
+        stream = io.StringIO(file.contents(file.path(folder)), newline=None)
+        env |= dotenv.dotenv_values(stream=stream, interpolate=False)
+    for name, value in fields["env"].fields().items() if "env" in fields else ():
+        if not name or "=" in name or "\0" in name:
+            raise value.error("is no name for an environment variable")
+        env[name] = None if value.value is None else value.word()
+    given = {name: value for name, value in env.items() if value is not None}
+    return Command(os.path.expanduser(words[0]), *words[1:], *args, env=given, cwd=cwd)
+
+
+def _url(node: Node) -> str:
+    url = node.text().strip()
+    try:
+        parts = urlsplit(url)
+        sound = (
+            parts.scheme in ("http", "https", "ws", "wss") and parts.hostname and parts.port != 0
+        )
+    except ValueError:
+        sound = False
+    if not sound or not url.isprintable():
+        raise node.error("expected an http, https, ws or wss URL")
+    return url
+
+
+def _headers(node: Node) -> dict[str, str]:
+    headers = {}
+    for name, value in node.fields().items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise value.error("is no name for a header")
+        headers[name] = text = value.word().strip()
+        if not (text.isascii() and text.isprintable()):
+            raise value.error("a header's value is one line of ASCII")
+    return headers
