@@ -9,12 +9,9 @@ from typing import Any
 
 from mcpipe.openapi import naming
 from mcpipe.openapi.shapes import Shape, Shapes
-from mcpipe.protocol import codec
 from mcpipe.protocol.jsonrpc import Json
 
 MAX_LEVELS = 16
-
-_OUTLINE_BYTES = 32
 
 
 class Inliner:
@@ -36,7 +33,7 @@ class Inliner:
             if shape in above or (above and shape in self._names):
                 node.clear()
                 node["$ref"] = f"#/$defs/{self._define(shape)}"
-            elif len(above) < MAX_LEVELS and self._budget > 0 and _cost(shape) <= self._budget:
+            elif len(above) < MAX_LEVELS and shape.cost <= self._budget:
                 self._fill(node, shape, above, same)
         return root | {"$defs": self._definitions} if self._definitions else root
 
@@ -54,7 +51,7 @@ class Inliner:
         return node
 
     def _fill(self, node: Json, shape: Shape, above: tuple[Shape, ...], same: int) -> None:
-        self._budget -= _cost(shape)
+        self._budget -= shape.cost
         above = (*above, shape)
 
         def child(schema: Any) -> Any:
@@ -73,11 +70,3 @@ class Inliner:
         # Alternatives that lead back to the same value's schema would be checked without end.
         if alternatives and not any(each in above[-1 - same :] for each in alternatives):
             node["anyOf"] = [self._outline(each, above, same + 1) for each in alternatives]
-
-
-def _cost(shape: Shape) -> int:
-    """About how many bytes one level takes, with outlines for what is below it."""
-    children = len(shape.properties) + len(shape.below)
-    children += len(shape.prefix_items) + len(shape.alternatives)
-    own = codec.canonical([shape.keywords, shape.required, list(shape.properties)])
-    return len(own) + _OUTLINE_BYTES * children

@@ -14,6 +14,7 @@ from mcpipe.openapi.inlining import Inliner
 from mcpipe.openapi.operations import VARIABLE
 from mcpipe.openapi.requests import Requests
 from mcpipe.openapi.shapes import Shape, Shapes
+from mcpipe.protocol import codec
 from mcpipe.protocol.content import ResourceContents, ToolResult
 from mcpipe.protocol.errors import INVALID_PARAMS, InvalidArguments, McpError
 from mcpipe.protocol.jsonrpc import Json
@@ -53,13 +54,14 @@ class Items:
             call,
             name=self.name,
             description=operation.description,
-            input_schema=self._input_schema(),
+            input_schema={"type": "object"},
             output_schema=output,
             annotations=operation.hints,
             scopes=self.scopes,
         )
-        # The schema is our own work, so arguments get the leniency that a function's do.
-        tool.checker = InputSchema(tool.checker.schema, derived=True)
+        # A schema given to `Tool` is strict. Ours takes null for "left out", as a function's does.
+        schema = tool.definition["inputSchema"] = codec.plain(self._input_schema())
+        tool.checker = InputSchema(schema, derived=True)
         return tool
 
     def _output_schema(self) -> tuple[Json | None, bool]:

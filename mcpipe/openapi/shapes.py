@@ -22,6 +22,7 @@ _KEYWORDS = frozenset(
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "pattern"}
     | {"minLength", "maxLength", "minItems", "maxItems", "uniqueItems", "maxProperties"}
 )
+_OUTLINE_BYTES = 32
 
 
 @attrs.define(eq=False)
@@ -41,6 +42,13 @@ class Shape:
     def types(self) -> list[str]:
         kind = self.keywords.get("type", [])
         return [kind] if isinstance(kind, str) else list(kind)
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """About how many bytes this level takes, with outlines for what is below it."""
+        children = (self.properties, self.below, self.prefix_items, self.alternatives)
+        own = codec.canonical([self.keywords, self.required, list(self.properties)])
+        return len(own) + _OUTLINE_BYTES * sum(map(len, children))
 
 
 class Shapes:
