@@ -6,7 +6,7 @@ import trio
 
 from mcpipe import Client, Context, Identity, Proxy, Server, ToolError
 from mcpipe.contrib import add_bulk_tools, call_tool_bulk, call_tools_bulk
-from mcpipe.middleware import RateLimit
+from mcpipe.middleware import Allow, ConcurrencyLimit, Confirm, Deny, Gate, RateLimit
 from tests.processes import ROOT
 
 
@@ -140,6 +140,24 @@ async def test_each_inner_call_is_charged_once_even_after_a_question(server, con
         results = await on_server(client, [("ask", {}), *notes("a", "b", "c")])
     assert statuses(results) == ["ok", "ok", "ok", "error"] and ran == ["a", "b"]
     assert "Rate limit" in results[3]["error"]["message"]
+
+
+async def test_each_inner_call_meets_the_gate(server, connect, ran):
+    def before_call(request, tool, arguments):
+        verdicts = {"denied": Deny("No"), "yes": Confirm("Sure?"), "no": Confirm("Sure?")}
+        return verdicts.get(arguments.get("text"), Allow())
+
+    server.use(Gate(before_call))
+    answers = iter([True, False])
+    async with connect(server, on_elicit=lambda question: {"confirm": next(answers)}) as client:
+        results = await on_server(client, notes("a", "denied", "yes", "no"))
+    assert statuses(results) == ["ok", "error", "ok", "error"] and ran == ["a", "yes"]
+
+
+async def test_a_bulk_leaves_its_slot_to_its_calls(server, connect):
+    server.use(ConcurrencyLimit(1))
+    async with connect(server) as client:
+        assert texts(await on_server(client, notes("a", "b"), concurrency=2)) == ["a", "b"]
 
 
 async def test_a_mounted_bulk_tool_passes_the_parents_chain_and_rules(server, connect):
