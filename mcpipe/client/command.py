@@ -28,7 +28,8 @@ _MAX_LINE = 2000
 class Command:
     """A program that serves MCP on stdio. No shell runs it.
 
-    Of our environment it gets only PATH, HOME and a few such; `env` adds to those.
+    Of our environment it gets only PATH, HOME and a few such; `env` adds to those. In logs
+    and errors it goes by `name`, by default the program's.
     """
 
     def __init__(
@@ -37,10 +38,12 @@ class Command:
         *args: str | os.PathLike[str],
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
+        name: str | None = None,
     ) -> None:
         self.argv = tuple(os.fspath(word) for word in (program, *args))
         self.env = dict(env or {})
         self.cwd = cwd
+        self.name = name or os.path.basename(self.argv[0])
         if any("\0" in word for word in (*self.argv, *self.env, *self.env.values())):
             raise ValueError("A command's arguments and environment cannot hold a NUL character")
 
@@ -50,7 +53,7 @@ class Command:
 
 @contextlib.asynccontextmanager
 async def open_command(command: Command, limits: Limits, fallback: Peer) -> AsyncIterator[WireLink]:
-    child = _Child(await _start(command), os.path.basename(command.argv[0]))
+    child = _Child(await _start(command), command.name)
     process = child.process
     assert process.stdin is not None and process.stdout is not None
     async with background() as nursery:
@@ -78,7 +81,7 @@ async def _start(command: Command) -> trio.Process:
             cwd=command.cwd,
             start_new_session=True,  # One signal then reaches a launcher and the server behind it.
         )
-    except OSError as error:
+    except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and error.filename == command.argv[0]:
             raise CommandNotFound(f"Command not found: {command.argv[0]}") from None
         raise CommandNotFound(f"Cannot start {command.argv[0]}: {error}") from None

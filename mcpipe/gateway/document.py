@@ -49,7 +49,8 @@ class Node:
         found = {}
         for name, value in self.value.items():
             name = self._whole(str(name))
-            step = f".{name}" if re.fullmatch(r"[\w$-]+", name) else f"[{json.dumps(name)}]"
+            shown = json.dumps(name, ensure_ascii=not name.isprintable())
+            step = f".{name}" if re.fullmatch(r"[\w$-]+", name) else f"[{shown}]"
             found[name] = attrs.evolve(self, value=value, key=(self.key + step).removeprefix("."))
             if known is not None and name not in known:
                 raise found[name].error(f"unknown key; {suggestion(name, known)}")

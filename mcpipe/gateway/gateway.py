@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import trio
 
+from mcpipe.client.command import Command
 from mcpipe.gateway import document
 from mcpipe.gateway.audit import AuditLog
 from mcpipe.gateway.config import Config, read_config
@@ -63,6 +64,8 @@ class Gateway(Server):
         super().__init__(**(described | options), middleware=middleware)
         for prefix, server in read.servers.items():
             target, headers = server.entry.target, server.entry.headers
+            if isinstance(target, Command):
+                target.name = prefix  # Most are "npx" or "uvx".
             try:
                 proxy = Proxy(
                     target,
@@ -92,10 +95,19 @@ class Gateway(Server):
         self, stream: trio.abc.Stream | None = None, *, identity: Identity | None = None
     ) -> None:
         """Serve one client. A config with authentication needs the caller's `identity`."""
+        self._require(identity)
+        await super().serve(stream, identity=identity)
+
+    def run(self, transport: Literal["stdio", "http"] = "stdio", **options: Any) -> None:
+        """Serve until stopped. On stdio, a config with authentication needs an `identity`."""
+        if transport == "stdio":
+            self._require(options.get("identity"))
+        super().run(transport, **options)
+
+    def _require(self, identity: Identity | None) -> None:
         if "auth" in self._http and identity is None:
             problem = "stdio carries no token, so this would protect nothing; serve with --http"
             raise self._section["auth"].error(problem)
-        await super().serve(stream, identity=identity)
 
 
 def _checks(config: Config, folder: Path) -> Iterator[Middleware]:

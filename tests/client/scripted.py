@@ -4,10 +4,10 @@ import contextlib
 import functools
 import json
 
+import hypercorn.trio
 import trio
 import trio.testing
 
-from mcpipe.transports import runner
 from tests.conftest import LEGACY, MODERN
 
 OPENING = {
@@ -59,11 +59,14 @@ async def on_the_web(nursery, app):
 
     async def with_lifespan(scope, receive, send):
         if scope["type"] != "lifespan":
-            return await app(scope, receive, send)
+            await app(scope, receive, send)
+            return
         for _ in ("startup", "shutdown"):
             await send({"type": (await receive())["type"] + ".complete"})
 
-    return await nursery.start(runner.serve, with_lifespan, "127.0.0.1", 0)
+    config = hypercorn.Config.from_mapping(bind=["127.0.0.1:0"], errorlog=None)
+    [origin] = await nursery.start(hypercorn.trio.serve, with_lifespan, config)
+    return origin + "/mcp"
 
 
 def http_app(respond):

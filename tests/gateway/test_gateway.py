@@ -1,6 +1,7 @@
 """A gateway at work, over real backends."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -69,6 +70,25 @@ def test_a_mistake_is_one_line_on_the_command_line(write, tmp_path, content, fla
     )
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith(f"Error: {path}: {message}") and done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_on_stdio_leaves_no_backend_behind(write, number):
+    deaf = {"command": "sh", "args": ["-c", "echo $$ >&2; exec sleep 100"]}
+    command = [*MCPIPE, "gateway", write({"mcpServers": {"deaf": deaf}})]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as gateway:
+        *_, name, pid = gateway.stderr.readline().split()
+        gateway.send_signal(number)
+        assert (name, gateway.wait(60), gateway.stderr.read()) == (b"deaf:", 0, b"")
+    assert not psutil.pid_exists(int(pid))
+
+
+async def test_a_key_in_a_backends_url_is_not_logged(write, remote, caplog):
+    caplog.set_level("INFO", "mcpipe.stderr")
+    path = write({"mcpServers": {"a": {"url": remote["url"] + "?key=hunter2"}}})
+    async with Client(Command(*MCPIPE, "gateway", path)) as client:
+        assert (await client.call_tool("a_add", ADD)).text == "5"
+    assert "hunter2" not in caplog.text
 
 
 async def test_headers_reach_a_remote_backend(nursery, connect):

@@ -6,7 +6,17 @@ import pytest
 import trio
 import trio.testing
 
-from mcpipe import Context, Identity, McpError, Proxy, ResourceLink, Server, Text, ToolResult
+from mcpipe import (
+    Client,
+    Context,
+    Identity,
+    McpError,
+    Proxy,
+    ResourceLink,
+    Server,
+    Text,
+    ToolResult,
+)
 from mcpipe.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND
 
 
@@ -105,6 +115,18 @@ async def test_progress_and_logs_arrive_in_order(connect, backend, gateway):
     ) as client:
         await client.call_tool("far_work", on_progress=lambda p: heard.append(p.progress))
     assert heard == [*range(600), "nearly"]
+
+
+async def test_a_backend_is_not_offered_the_tasks_extension():
+    backend, key = Server("backend"), "io.modelcontextprotocol/clientCapabilities"
+
+    @backend.tool
+    async def offered(ctx: Context):
+        return ctx.client_capabilities["extensions"]
+
+    meta = {key: {"extensions": {"io.modelcontextprotocol/tasks": {}, "acme/x": {}}}}
+    async with Client(Proxy(backend)) as client:
+        assert (await client.call_tool("offered", meta=meta)).structured_content == {"acme/x": {}}
 
 
 async def test_cancellation_reaches_the_backend(connect, backend, gateway):

@@ -3,12 +3,15 @@
 import os
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import trio
+import trio.testing
 
-from mcpipe import Client, Command, Context, Identity, McpError, Proxy, Server
-from mcpipe.errors import UNAVAILABLE
+from mcpipe import Client, Command, Context, Identity, Limits, McpError, Proxy, Server
+from mcpipe.errors import LIMIT_EXCEEDED, UNAVAILABLE
+from tests.client.scripted import OPENING, on_a_stream, reply, served
 from tests.conftest import LEGACY, MODERN
 
 
@@ -97,6 +100,100 @@ async def test_malformed_entries_are_left_out_alone(connect, backend, gateway):
         [tool] = (await client.request("tools/list"))["tools"]
     assert tool["name"] == "far_good"
     assert "description" not in tool
+
+
+async def test_a_malformed_listing_does_not_spoil_the_other_backends(connect, nursery):
+    prompts = [{"name": "a", "arguments": [{}]}, {"name": "b", "icons": [1]}, {"name": "good"}]
+    script = {
+        "initialize": OPENING["initialize"] | {"capabilities": {"prompts": {}, "resources": {}}},
+        "prompts/list": {"prompts": prompts, "_meta": None},
+        "resources/list": {"resources": [{"uri": "a://nameless"}]},
+        "resources/templates/list": {},
+    }
+    gateway, well = Server("gateway"), Server("well")
+    well.add_resource("notes://a", "a")
+    gateway.mount(Proxy(on_a_stream(nursery, script), backend_version=LEGACY), "odd")
+    gateway.mount(Proxy(well), "well")
+    async with connect(gateway) as client:
+        assert [each.name for each in await client.list_prompts()] == ["odd_good"]
+        assert [each.uri for each in await client.list_resources()] == ["notes://well/a"]
+        assert await client.list_resource_templates() == []
+
+
+async def test_a_backend_that_announces_whenever_it_lists_causes_no_spin(nursery, autojump_clock):
+    changed, heard = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}, []
+    script = {
+        "initialize": OPENING["initialize"] | {"capabilities": {"tools": {"listChanged": True}}},
+        "tools/list": lambda request: [changed, reply(request, {"tools": []})] * (len(heard) < 99),
+    }
+    async with Client(Proxy(on_a_stream(nursery, script, heard), backend_version=LEGACY)):
+        await trio.sleep(1)
+    assert len(heard) < 20
+
+
+async def test_an_oversize_result_fails_only_its_call(connect, backend):
+    backend.add_tool(lambda: "x" * 5000, name="big")
+    backend.add_tool(lambda: "x", name="small")
+    async with connect(Proxy(backend, backend_limits=Limits(max_message_bytes=4000))) as client:
+        with pytest.raises(McpError, match="max_message_bytes"):
+            await client.call_tool("big")
+        assert (await client.call_tool("small")).text == "x"
+
+
+async def test_listeners_hear_when_an_http_backend_is_back(backend_era, nursery):
+    def version(tool):
+        server = Server("backend", protocol_versions=[backend_era])
+        server.add_tool(lambda: 1, name=tool)
+        return server
+
+    first = await nursery.start(own_nursery)
+    url = await served(first, version("old"))
+    async with Client(Proxy(url)) as client, client.listen(tools=True) as changes:
+        await until_listed(client, changes, "old")
+        first.cancel_scope.cancel()
+        while first.child_tasks:
+            await trio.sleep(0.01)
+        await served(nursery, version("new"), port=urlsplit(url).port)
+        await until_listed(client, changes, "new")
+        assert (await client.call_tool("new")).text == "1"
+
+
+async def own_nursery(task_status):
+    async with trio.open_nursery() as nursery:
+        task_status.started(nursery)
+        await trio.sleep_forever()
+
+
+async def test_closing_an_idle_connection_is_not_announced(backend, autojump_clock):
+    backend.add_tool(lambda: 1, name="one")
+    proxy, heard = Proxy(backend, per_identity=True, idle_timeout=100), []
+    async with Client(proxy, protocol_version=LEGACY, on_notification=heard.append) as client:
+        await trio.sleep(130)
+        assert not backend.lifespan.running
+        assert len(await client.list_tools()) == 1
+    assert heard == []
+
+
+async def test_a_connection_that_a_caller_waits_for_is_not_evicted(autojump_clock):
+    async def slow_start():
+        await trio.sleep(3)
+        yield
+
+    async def call(name):
+        try:
+            async with Client(proxy, identity=Identity(name), protocol_version=MODERN) as client:
+                results.append((await client.call_tool("one")).text)
+        except McpError as error:
+            results.append(error.code)
+
+    backend, results = Server("backend", lifespan=slow_start), []
+    backend.add_tool(lambda: 1, name="one")
+    proxy = Proxy(backend, per_identity=True, max_connections=1)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(call, "ann")
+        await trio.sleep(1)
+        await call("bob")
+    assert results == [LIMIT_EXCEEDED, "1"]
 
 
 async def test_connections_for_each_identity_are_separate_and_close_when_idle(autojump_clock):

@@ -7,6 +7,7 @@ import trio.testing
 from mcpipe import Client, Context, Identity, Limits, McpError, Proxy, Server
 from mcpipe.errors import MISSING_CAPABILITY, UNAVAILABLE
 from mcpipe.middleware import OnCall
+from tests.client.scripted import OPENING, on_a_stream
 from tests.conftest import LEGACY, MODERN
 
 META = {
@@ -112,6 +113,73 @@ async def test_a_question_that_cannot_be_attributed_is_refused(connect):
 async def test_a_connection_for_each_identity_attributes_it(connect):
     result, asked = await two_callers_at_once(connect, per_identity=True)
     assert (result.text, asked) == ("ann", ["ann"])
+
+
+async def test_a_question_outlives_another_call_of_the_same_caller(connect):
+    backend, results = Server("b", protocol_versions=[LEGACY]), {}
+    second_is_open, asked = trio.Event(), trio.Event()
+
+    @backend.tool
+    async def first(ctx: Context):
+        await second_is_open.wait()
+        return await ask("?", ctx)
+
+    @backend.tool
+    async def second():
+        second_is_open.set()
+        await asked.wait()
+        return "done"
+
+    async def on_elicit(question):
+        asked.set()
+        await trio.testing.wait_all_tasks_blocked(0.01)
+        return "yes"
+
+    async def call(name):
+        results[name] = (await client.call_tool(name, timeout=60)).text
+
+    async with connect(Proxy(backend), on_elicit=on_elicit) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call, "first")
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.start_soon(call, "second")
+    assert results == {"first": "yes", "second": "done"}
+
+
+async def test_a_log_that_cannot_be_attributed_reaches_nobody(connect, backend):
+    release, logs = trio.Event(), []
+    backend.add_tool(release.wait, name="wait")
+
+    @backend.tool
+    async def speak(ctx: Context):
+        await ctx.info("for Ann")
+
+    proxy = Proxy(backend)
+    async with (
+        connect(proxy, identity=Identity("ann"), log_level="info") as ann,
+        connect(proxy, identity=Identity("bob"), on_log=logs.append) as bob,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(bob.call_tool, "wait")
+        await trio.testing.wait_all_tasks_blocked()
+        assert not (await ann.call_tool("speak")).is_error
+        release.set()
+    assert logs == []
+
+
+async def test_the_questions_of_a_cancelled_call_are_closed(connect, nursery, autojump_clock):
+    question, heard = {"jsonrpc": "2.0", "id": "q", "method": "roots/list"}, []
+    script = {
+        "initialize": OPENING["initialize"] | {"capabilities": {"tools": {}}},
+        "tools/list": {"tools": [{"name": "t", "inputSchema": {}}]},
+        "tools/call": lambda request: [question],
+    }
+    proxy = Proxy(on_a_stream(nursery, script, heard), backend_version=LEGACY)
+    async with connect(proxy, roots=trio.sleep_forever) as client:
+        with trio.move_on_after(1):
+            await client.call_tool("t")
+        await trio.sleep(301)
+        assert ["error" in message for message in heard if message.get("id") == "q"] == [True]
 
 
 class Rounds:
