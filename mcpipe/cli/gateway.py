@@ -1,7 +1,6 @@
 """`mcpipe gateway`."""
 
 import functools
-import logging
 from typing import Any
 
 import click
@@ -15,7 +14,6 @@ from mcpipe.gateway import ConfigError, Gateway
 @serving.flags
 def command(config: str, **flags: Any) -> None:
     """Serve all the MCP servers of a config file as one, over stdio or HTTP."""
-    logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each URL, with any key in it.
     try:
         serving.serve(functools.partial(Gateway, config), **flags)
     except ConfigError as error:

@@ -187,7 +187,11 @@ async def test_a_connection_that_a_caller_waits_for_is_not_evicted(autojump_cloc
             results.append(error.code)
 
     backend, results = Server("backend", lifespan=slow_start), []
-    backend.add_tool(lambda: 1, name="one")
+
+    @backend.tool
+    async def one():
+        return 1
+
     proxy = Proxy(backend, per_identity=True, max_connections=1)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(call, "ann")
