@@ -2,6 +2,7 @@
 
 from mcpipe.client.client import Client
 from mcpipe.client.command import Command
+from mcpipe.pipeline.aio import in_asyncio
 from mcpipe.pipeline.caller import HttpRequest, Identity
 from mcpipe.pipeline.limits import Limits
 from mcpipe.pipeline.peer import Peer, Relay
@@ -92,4 +93,5 @@ __all__ = [
     "ToolError",
     "ToolInfo",
     "ToolResult",
+    "in_asyncio",
 ]

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import trio
 
 from mcpipe.edge.connection import Wire
-from mcpipe.edge.endpoint import open_endpoint
 from mcpipe.edge.seal import Seal
-from mcpipe.edge.serve import WireChannel
+from mcpipe.edge.serve import serve_until_signalled, serve_wire
 from mcpipe.edge.settings import Settings
 from mcpipe.pipeline import tasks
 from mcpipe.pipeline.caller import Identity, scope_set
@@ -184,30 +184,39 @@ class Server(Registry):
         self, stream: trio.abc.Stream | None = None, *, identity: Identity | None = None
     ) -> None:
         """Serve one client, over a trio stream or else over stdio, until its input ends."""
+        await self._serve_stream(stream, identity)
+
+    async def _serve_stream(
+        self, stream: trio.abc.Stream | None, identity: Identity | None, *, signals: bool = False
+    ) -> None:
         limit = self.settings.limits.max_message_bytes
         async with contextlib.AsyncExitStack() as stack:
             if stream is None:
                 wire = await stack.enter_async_context(stdio.open_stdio(limit))
             else:
                 wire = LineWire(stream, await stack.enter_async_context(stream), limit)
-            await self._serve_wire(wire, identity)
+            await (serve_until_signalled if signals else serve_wire)(
+                self, self.settings, wire, identity
+            )
 
     async def _serve_wire(self, wire: Wire, identity: Identity | None) -> None:
-        async with open_endpoint(self, self.settings) as endpoint:
-            await WireChannel(endpoint, wire, identity).run()
+        await serve_wire(self, self.settings, wire, identity)
 
     async def serve_http(
         self,
         *,
         host: str = "127.0.0.1",
         port: int = 8000,
+        certfile: str | os.PathLike[str] | None = None,
+        keyfile: str | os.PathLike[str] | None = None,
         task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
         **options: Unpack[AppOptions],
     ) -> None:
         """Serve HTTP inside a trio program. With `nursery.start`, you get the endpoint's URL."""
         from mcpipe.transports import runner
 
-        await runner.serve(self.asgi(**options), host, port, task_status=task_status)
+        binding = runner.Binding(host, port, certfile, keyfile)
+        await runner.serve(self.asgi(**options), binding, task_status=task_status)
 
     def run(
         self,
@@ -216,15 +225,20 @@ class Server(Registry):
         identity: Identity | None = None,
         host: str = "127.0.0.1",
         port: int = 8000,
+        certfile: str | os.PathLike[str] | None = None,
+        keyfile: str | os.PathLike[str] | None = None,
+        workers: int = 1,
+        worker_class: Literal["asyncio", "trio", "uvicorn"] = "asyncio",
         **options: Unpack[AppOptions],
     ) -> None:
-        """Serve until stopped. `identity` is the caller on stdio; the rest is for HTTP."""
+        """Serve until signalled. `identity` is the caller on stdio; the rest is for HTTP."""
         if transport == "stdio" and not options:
-            trio.run(functools.partial(self.serve, identity=identity))
+            trio.run(functools.partial(self._serve_stream, None, identity, signals=True))
         elif transport == "http" and identity is None:
             from mcpipe.transports import runner
 
-            runner.run(self.asgi(**options), host, port)
+            binding = runner.Binding(host, port, certfile, keyfile)
+            runner.run(self.asgi(**options), binding, workers, worker_class)
         else:
             raise ValueError('Use run(identity=...) for stdio, or run("http", auth=..., ...)')
 

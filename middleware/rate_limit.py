@@ -1,14 +1,16 @@
 """A token bucket for each caller."""
 
+import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
 
 import trio
 
+from mcpipe.pipeline.peer import Buckets
 from mcpipe.pipeline.request import Handler, Request, Result
 from mcpipe.protocol.errors import RATE_LIMITED, Refusal
+from mcpipe.routing.router import Router
 
 _FREE = frozenset(
     (
@@ -17,11 +19,6 @@ _FREE = frozenset(
     )
 )
 _ROUND_REFILL_SECONDS = 600
-
-
-class Buckets(Protocol):
-    async def take(self, key: str, rate: float, burst: float) -> float:
-        """Take a token and return 0, or else return the seconds until there is one."""
 
 
 class MemoryBuckets:
@@ -95,8 +92,9 @@ class RateLimit:
             return await call_next(request)
         peer = request.peer
         is_paid_for = peer.round > 1 and await self._is_paid_for(request)
+        key = str(self._key(request))
         if not is_paid_for and (
-            wait := await self._buckets.take(str(self._key(request)), self._rate, self._burst)
+            wait := await self._take(request, self._buckets, key, self._rate, self._burst)
         ):
             wait_ms = math.ceil(wait * 1000)
             message = f"Rate limit exceeded: try again in {wait_ms / 1000:g} s"
@@ -114,7 +112,16 @@ class RateLimit:
         if await self._first_round_here(request) == request.round:
             return False
         key = f"round:{self._mark}:{request.call_id}:{request.round}"
-        return not await self._rounds.take(key, 1 / _ROUND_REFILL_SECONDS, 1)
+        return not await self._take(request, self._rounds, key, 1 / _ROUND_REFILL_SECONDS, 1)
+
+    async def _take(
+        self, request: Request, own: Buckets, key: str, rate: float, burst: float
+    ) -> float:
+        if (shared := request.peer.buckets) is not None and type(own) is MemoryBuckets:
+            server = request.catalogue.owner.name if isinstance(request.catalogue, Router) else ""
+            with contextlib.suppress(ConnectionError):
+                return await shared.take(f"{server}/{self._mark}/{key}", rate, burst)
+        return await own.take(key, rate, burst)
 
     async def _first_round_here(self, request: Request) -> int:
         """Not always 1: a gate further out may have paused the call before."""

@@ -1,19 +1,21 @@
-"""A server as an ASGI app: its lifespan, its path, and the checks before every request."""
+"""A server as an ASGI app: its lifespan, its paths, and the checks before every request."""
 
 import contextlib
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
+import trio
+
 from mcpipe.edge.endpoint import open_endpoint
 from mcpipe.edge.settings import Settings
 from mcpipe.pipeline import failures
 from mcpipe.pipeline.lifespan import Lifespan
-from mcpipe.pipeline.tasks import background
 from mcpipe.protocol.errors import INTERNAL_ERROR
 from mcpipe.routing.router import Service
-from mcpipe.transports import streamable
+from mcpipe.transports import bridge, streamable, websocket
 from mcpipe.transports.http_auth import Authenticate, Doorkeeper, WriteChallenge
+from mcpipe.transports.http_forwarded import TrustedProxies
 from mcpipe.transports.http_io import (
     Disconnected,
     HttpError,
@@ -25,9 +27,9 @@ from mcpipe.transports.http_io import (
     refusal,
 )
 from mcpipe.transports.http_origin import OriginCheck
-from mcpipe.transports.http_post import Site
+from mcpipe.transports.replica import Cluster
 from mcpipe.transports.session_store import SessionStore
-from mcpipe.transports.sessions import Sessions
+from mcpipe.transports.site import Site, open_site
 
 
 class AppOptions(TypedDict, total=False):
@@ -36,13 +38,18 @@ class AppOptions(TypedDict, total=False):
     challenge: WriteChallenge | None
     allowed_hosts: Iterable[str]
     allowed_origins: Iterable[str]
+    trusted_proxies: Iterable[str]
     sessions: SessionStore | None
     stateless: bool
     session_id: str | None
+    cluster: Cluster | None
 
 
 class App:
-    """What `Server.asgi()` returns."""
+    """What `Server.asgi()` returns. It runs on trio, also where its host runs on asyncio."""
+
+    #: Whether other processes serve the same clients. `run(workers=...)` sets it.
+    replicated = False
 
     def __init__(self, service: Service, settings: Settings, **options: Unpack[AppOptions]) -> None:
         if unknown := options.keys() - AppOptions.__annotations__.keys():
@@ -54,54 +61,78 @@ class App:
         self.service = service
         self.settings = settings
         self.options = options
-        path = options.get("path", "/mcp")
+        path, proxies = options.get("path", "/mcp"), options.get("trusted_proxies")
         self.path = path if path is None else "/" + path.strip("/")
+        self._proxies = TrustedProxies(as_list(proxies)) if proxies else None
         self._doorkeeper = Doorkeeper(
             options.get("auth"), options.get("challenge"), service.catalogue.policy
         )
         self._origins = OriginCheck(
-            options.get("allowed_hosts", ()), options.get("allowed_origins", ())
+            [*as_list(options.get("allowed_hosts", ())), *self._doorkeeper.hosts],
+            as_list(options.get("allowed_origins", ())),
         )
         self._life = Lifespan(service.name, self._running, 2 * settings.limits.drain_timeout)
-        self._retained = False
+        self._keeps_itself = False
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[Site]:
-        async with open_endpoint(self.service, self.settings) as endpoint, background() as nursery:
-            sessions = None
-            if not self.options.get("stateless"):
-                sessions = Sessions(self.options.get("sessions") or SessionStore(), endpoint.hub)
-                nursery.start_soon(sessions.expire_idle)
-            fixed_id = self.options.get("session_id")
-            yield Site(endpoint, nursery, self._doorkeeper, sessions, fixed_id)
+        options, cluster = self.options, self.options.get("cluster")
+        store = options.get("sessions") or (cluster.sessions if cluster else SessionStore())
+        async with (
+            open_endpoint(self.service, self.settings) as endpoint,
+            open_site(
+                endpoint,
+                self._doorkeeper,
+                None if options.get("stateless") else store,
+                options.get("session_id"),
+                cluster,
+                replicated=self.replicated or store.shared or cluster is not None,
+            ) as site,
+        ):
+            if "hypercorn.protocol" in sys.modules:
+                from mcpipe.transports import hypercorn_guard
+
+                hypercorn_guard.install()
+                hypercorn_guard.apps.add(self)
+            with bridge.on_host_shutdown(self.drain):
+                yield site
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, host_app: object = None) -> AsyncIterator[None]:
+        """Keep the app started for the block, on trio or asyncio. It fits FastAPI's `lifespan`."""
+        if trio.lowlevel.in_trio_task():
+            async with self._life:
+                yield
+            return
+        guest = await bridge.Guest.current()
+        await guest.run(self._life.__aenter__)
+        try:
+            yield
+        finally:
+            await guest.run(self._life.__aexit__)
+
+    def drain(self) -> None:
+        """End the listen streams, and give running calls `drain_timeout`. For a host that stops."""
+        if self._life.running:
+            self._life.value.draining.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            await self._http(HttpIO(read_request(scope), receive, send))
-        elif scope["type"] == "lifespan":
+        if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
+        elif trio.lowlevel.in_trio_task():
+            await self._serve(scope, receive, send)
         else:
-            await send({"type": "websocket.close"})
+            await bridge.serve(self._serve, scope, receive, send)
 
-    async def _site(self) -> Site:
-        if not self._life.running:
-            if not self._retained:  # A host that sends no lifespan events: start on first use.
-                self._retained = True
-                self._life.retain()
-            await self._life.started()
-        site: Site = self._life.value
-        return site
-
-    async def _http(self, io: HttpIO) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = read_request(scope)
+        if self._proxies:
+            request = self._proxies.resolve(request)
+        io = (HttpIO if scope["type"] == "http" else websocket.Handshake)(request, receive, send)
         try:
-            if document := self._doorkeeper.document(io.request):
-                await io.respond(200, document, [(b"access-control-allow-origin", b"*")])
-            elif self._is_endpoint(io.request.scope):
-                self._origins.check(io.request)
-                identity = await self._doorkeeper.identify(io.request)
-                await streamable.serve(await self._site(), io, identity)
-            else:
-                raise refusal(404, f"Not found: the MCP endpoint is {self.path}")
+            if scope["type"] != "http":
+                await receive()
+            await self._route(io)
         except HttpError as error:
             await io.respond(error.status, error.body, error.headers)
         except Disconnected:
@@ -111,23 +142,58 @@ class App:
             if not io.started:
                 await io.respond(500, refusal(500, masked.message, INTERNAL_ERROR).body)
 
+    async def _route(self, io: HttpIO) -> None:
+        request = io.request
+        if document := self._doorkeeper.document(request):
+            await io.respond(200, document, [(b"access-control-allow-origin", b"*")])
+        elif self._is_endpoint(request.scope):
+            io.headers += self._origins.admit(request)
+            if request.method == "OPTIONS" and io.headers:  # A preflight has no credentials.
+                await io.respond(204)
+                return
+            identity = await self._doorkeeper.identify(request)
+            serve = streamable.serve if type(io) is HttpIO else websocket.serve
+            await serve(
+                self._life.value if self._life.running else await self._site(), io, identity
+            )
+        elif _below_root(request.scope) == "/healthz":
+            await io.respond(200, b'{"status":"ok"}')
+        elif _below_root(request.scope) == "/readyz":
+            if (await self._site()).draining.is_set():
+                raise HttpError(503, b'{"status":"draining"}')
+            await io.respond(200, b'{"status":"ok"}')
+        else:
+            raise refusal(404, f"Not found: the MCP endpoint is {self.path}")
+
     def _is_endpoint(self, scope: Mapping[str, Any]) -> bool:
         """Mounted in another app, the mount point is the endpoint too."""
-        path, root = scope["path"], scope.get("root_path", "")
-        if path == self.path or self.path is None:
+        if scope["path"] == self.path or self.path is None:
             return True
-        below = path.removeprefix(root).rstrip("/")
-        return below == self.path.rstrip("/") or (bool(root) and not below)
+        below = _below_root(scope)
+        return below == self.path.rstrip("/") or (bool(scope.get("root_path")) and not below)
+
+    async def _site(self) -> Site:
+        """For a host that sends no lifespan events: start on first use, and end with its loop."""
+        if not self._keeps_itself and not self._life.running:
+            self._keeps_itself = True
+            bridge.start_for_the_run(self._keep_running)
+        async with self._life as site:
+            return site  # type: ignore[no-any-return]
+
+    async def _keep_running(self) -> None:
+        try:
+            async with self._life:
+                await trio.sleep_forever()
+        except Exception as error:
+            failures.logger.error("The lifespan of %r failed", self.service.name, exc_info=error)
+        finally:
+            self._keeps_itself = False
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        if "hypercorn.trio.run" in sys.modules:
-            from mcpipe.transports import hypercorn_guard
-
-            hypercorn_guard.install()
         phase = "startup"
         try:
-            async with self._life:
+            async with self.lifespan():
                 await send({"type": "lifespan.startup.complete"})
                 phase = "shutdown"
                 await receive()
@@ -136,3 +202,11 @@ class App:
             await send({"type": f"lifespan.{phase}.failed", "message": repr(error)})
         else:
             await send({"type": "lifespan.shutdown.complete"})
+
+
+def as_list(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _below_root(scope: Mapping[str, Any]) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")).rstrip("/")

@@ -1,5 +1,6 @@
 """Authentication at the HTTP edge: on every request, before its body is read."""
 
+import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
 
@@ -31,6 +32,12 @@ class Doorkeeper:
         if auth is not None and not callable(auth):
             raise TypeError("auth takes a function or a BearerAuth; put a verifier in the latter")
         self._bearer = auth if isinstance(auth, BearerAuth) else None
+
+    @property
+    def hosts(self) -> list[str]:
+        """The host of the endpoint's public URL, where that is known."""
+        resource = self._bearer.resource if self._bearer else None
+        return [urllib.parse.urlsplit(resource).netloc] if resource else []
 
     def document(self, request: HttpRequest) -> bytes | None:
         """Return the public metadata document at the request's path, if there is one."""

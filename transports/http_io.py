@@ -76,9 +76,9 @@ class HttpIO:
         self.send = send
         #: Sent with the response, whatever it is.
         self.headers: list[Header] = []
-        self._receive = receive
+        self.receive = receive
         self._more_body = True
-        self._gone = False
+        self._gone = self._ended = False
         self.started = False
 
     async def read_body(self, limits: Limits) -> bytes:
@@ -99,7 +99,7 @@ class HttpIO:
         return bytes(body)
 
     async def _next_chunk(self) -> bytes:
-        event = await self._receive()
+        event = await self.receive()
         self._gone = event["type"] == "http.disconnect"
         self._more_body = event.get("more_body", False)
         chunk: bytes = event.get("body", b"")
@@ -109,6 +109,8 @@ class HttpIO:
         """Wait until the client has gone. A disconnect shows nowhere but here."""
         while not self._gone:
             await self._next_chunk()
+        if self._ended:  # Hosts report our own ending as one, while they are still busy with it.
+            await trio.sleep_forever()
 
     async def start(self, status: int, headers: list[Header]) -> None:
         self.started = True
@@ -117,6 +119,7 @@ class HttpIO:
         )
 
     async def write(self, data: bytes, *, more: bool) -> None:
+        self._ended = not more
         await self.send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def respond(self, status: int, body: bytes = b"", headers: Iterable[Header] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The Host and Origin checks, which keep web pages away from a local server (DNS rebinding)."""
+"""The Host and Origin checks, which keep web pages away (DNS rebinding), and CORS for the rest."""
 
 import fnmatch
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from mcpipe.pipeline.caller import HttpRequest
 from mcpipe.protocol.errors import FORBIDDEN, quoted
-from mcpipe.transports.http_io import refusal
+from mcpipe.transports.http_io import Header, refusal
 
 _LOOPBACK = re.compile(r"localhost|127(\.\d{1,3}){3}|\[::1\]")
 _AUTHORITY = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
@@ -21,9 +21,19 @@ class OriginCheck:
         self._origins = _patterns(origins)
         self._problem = functools.lru_cache(maxsize=64)(self._judge)
 
-    def check(self, request: HttpRequest) -> None:
-        if problem := self._problem(request.headers.get("host", ""), request.headers.get("origin")):
+    def admit(self, request: HttpRequest) -> list[Header]:
+        """Refuse the request, or return its CORS headers. Only a listed origin gets any."""
+        headers, origin = request.headers, request.headers.get("origin")
+        if problem := self._problem(headers.get("host", ""), origin):
             raise refusal(403, problem, FORBIDDEN)
+        if origin is None or not _any(self._origins, origin.lower()):
+            return []
+        cors = {"allow-origin": origin, "expose-headers": "Mcp-Session-Id, WWW-Authenticate"}
+        if request.method == "OPTIONS":  # Mcp-Param-* headers differ by tool, so no list will do.
+            cors["allow-headers"] = headers.get("access-control-request-headers", "")
+            cors |= {"allow-methods": "GET, POST, DELETE", "max-age": "600"}
+        pairs = [(f"access-control-{name}", value) for name, value in cors.items()]
+        return [(k.encode(), v.encode("latin-1")) for k, v in [*pairs, ("vary", "Origin")]]
 
     def _judge(self, host: str, origin: str | None) -> str | None:
         name = _host_name(host.lower())
@@ -42,7 +52,7 @@ class OriginCheck:
 
 
 def _patterns(given: Iterable[str]) -> list[str]:
-    return [each.lower().rstrip("/") for each in ([given] if isinstance(given, str) else given)]
+    return [each.lower().rstrip("/") for each in given]
 
 
 def _host_name(authority: str) -> str:

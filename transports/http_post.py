@@ -5,11 +5,10 @@ the status. A call that never waits is answered by the task that read it. For on
 task watches for a disconnect and writes the stream, so a stalled client never blocks cancellation.
 """
 
-import attrs
 import trio
 
 from mcpipe.edge.channel import Channel, Session
-from mcpipe.edge.endpoint import Endpoint, Response
+from mcpipe.edge.endpoint import Response
 from mcpipe.edge.exchange import Exchange
 from mcpipe.pipeline.caller import Identity
 from mcpipe.pipeline.failures import logger
@@ -17,21 +16,10 @@ from mcpipe.pipeline.tasks import background, eagerly
 from mcpipe.protocol import errors, versions
 from mcpipe.protocol.errors import Forbidden, Malformed, McpError
 from mcpipe.protocol.jsonrpc import Incoming
-from mcpipe.transports.http_auth import Doorkeeper
 from mcpipe.transports.http_io import HttpIO, accepted
-from mcpipe.transports.sessions import STANDALONE, HttpSession, Sessions, SessionsFull
+from mcpipe.transports.sessions import STANDALONE, HttpSession, SessionsFull
+from mcpipe.transports.site import Site
 from mcpipe.transports.sse import EventStream
-
-
-@attrs.frozen
-class Site:
-    """What the requests of one running app share. With no `sessions`, it is stateless."""
-
-    endpoint: Endpoint
-    nursery: trio.Nursery
-    doorkeeper: Doorkeeper
-    sessions: Sessions | None
-    fixed_session_id: str | None
 
 
 class Post(Channel):
@@ -46,7 +34,9 @@ class Post(Channel):
         self._io = io
         self.http = io.request
         self.identity = identity
+        self.replica = site.replica
         self.stateful = site.sessions is not None
+        self.roaming = site.replica is not None
         self._takes_json, self._takes_stream = accepted(io.request.headers.get("accept", ""))
 
     @property
@@ -68,6 +58,7 @@ class Post(Channel):
         finally:
             if self._stream is not None:
                 self._stream.finish()
+                self._site.exchanges.pop(self, None)
         if self._delivered is not None:
             await self._delivered.wait()
         if not self._streaming:
@@ -81,6 +72,8 @@ class Post(Channel):
             self._site.sessions.retire(self.held, stream)
 
     async def _reply(self, response: Response | None, *, modern: bool) -> None:
+        if self._site.draining.is_set() and self._io.request.scope.get("http_version") == "1.1":
+            self._io.headers.append((b"connection", b"close"))  # Else the next request is lost.
         if response is None:
             await self._io.respond(202)
         elif isinstance(response.error, Forbidden):
@@ -104,6 +97,7 @@ class Post(Channel):
     def _watch(self) -> None:
         if self._delivered is None:
             self._delivered = trio.Event()
+            self._site.exchanges[self] = self.exchange
             self._site.nursery.start_soon(self._deliver, self._events(), self._delivered)
 
     def _begin_streaming(self) -> None:
@@ -168,7 +162,7 @@ class Post(Channel):
         self._io.headers.append((b"mcp-session-id", held.id.encode()))
 
     def close_stream(self) -> None:
-        if self._resumable() and self._takes_stream:
+        if self._resumable() and self._takes_stream and not self.roaming:
             self._begin_streaming()
             self._events().let_go()
 

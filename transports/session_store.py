@@ -1,10 +1,18 @@
 """The hooks that issue, check and end the ids of legacy HTTP sessions."""
 
 import secrets
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
+
+from mcpipe.edge.settings import Settings
+from mcpipe.pipeline.peer import QUESTIONS
+from mcpipe.protocol import codec
+
+_ASKED = set(QUESTIONS.values())
+_ROOMY_BYTES = 1200  # Sealed, this still fits the header buffers of common proxies.
 
 
 @attrs.frozen
@@ -15,10 +23,18 @@ class SessionRecord:
     capabilities: Mapping[str, Any] = attrs.Factory(dict)
     client_info: Mapping[str, Any] | None = None
     owner: str | None = None
+    #: What `SessionStore.note` was told.
+    notes: Mapping[str, str] = attrs.Factory(dict)
 
 
 class SessionStore:
     """Keeps sessions in this process's memory. Subclass it, and override any of the hooks."""
+
+    #: Whether other processes accept its ids too.
+    shared = False
+
+    def attach(self, settings: Settings) -> None:
+        """Called when the app starts."""
 
     async def generate(self, record: SessionRecord) -> str:
         """Return the id of a new session: unguessable, and of visible ASCII characters."""
@@ -31,3 +47,40 @@ class SessionStore:
     async def terminate(self, session_id: str) -> bool:
         """End a session at its client's request. Return False to refuse that, with a 405."""
         return True
+
+    async def note(self, session_id: str, key: str, value: str | None) -> None:
+        """In a cluster: keep a session's log level or subscription, or with None forget it."""
+
+
+class SignedSessions(SessionStore):
+    """Ids that carry the record, sealed with the server's secret, and last `lifetime` seconds.
+
+    Any process with the secret accepts them, and none can end them. An id is a sealed list:
+    [1, expiry, version, capabilities, client info, owner].
+    """
+
+    shared = True
+
+    def __init__(self, lifetime: float = 24 * 3600) -> None:
+        self.lifetime = lifetime
+
+    def attach(self, settings: Settings) -> None:
+        self._seal = settings.seal
+        self._binding = codec.encode(["session", settings.info["name"]])
+
+    async def generate(self, record: SessionRecord) -> str:
+        capabilities, info = record.capabilities, record.client_info
+        if len(codec.encode([capabilities, info])) > _ROOMY_BYTES:
+            capabilities = {name: capabilities[name] for name in capabilities.keys() & _ASKED}
+            info = info and {key: str(info.get(key, ""))[:100] for key in ("name", "version")}
+        fields = [1, time.time() + self.lifetime, record.version, capabilities, info, record.owner]
+        return self._seal.close(codec.encode(fields), self._binding)
+
+    async def validate(self, session_id: str, held: SessionRecord | None) -> SessionRecord | None:
+        if (data := self._seal.open(session_id, self._binding)) is None:
+            return None
+        form, expires, *fields = codec.decode(data)
+        return SessionRecord(*fields) if form == 1 and time.time() < expires else None
+
+    async def terminate(self, session_id: str) -> bool:
+        return False

@@ -6,9 +6,10 @@ import re
 import secrets
 from collections.abc import Iterator
 
+import attrs
 import trio
 
-from mcpipe.edge.channel import Session
+from mcpipe.edge.channel import LOG_LEVEL, SUBSCRIBED, Session
 from mcpipe.edge.exchange import Exchange
 from mcpipe.edge.hub import LIST_CHANGES, Hub, Listener
 from mcpipe.pipeline.caller import Identity, owner_of
@@ -30,7 +31,7 @@ class SessionsFull(McpError):
 class HttpSession:
     def __init__(self, session_id: str, record: SessionRecord, listener: Listener) -> None:
         self.id = session_id
-        self.record = record
+        self.record = attrs.evolve(record, notes={})
         self.listener = listener
         self.session = Session(
             record.version, record.capabilities, record.client_info, session_id, listener=listener
@@ -52,6 +53,16 @@ class HttpSession:
         finally:
             self._users -= 1
             self._last_used = trio.current_time()
+
+    def apply(self, key: str, value: str | None) -> None:
+        """Take on what the client has asked of another replica."""
+        if key == LOG_LEVEL:
+            self.session.log_level = value
+        elif key.startswith(SUBSCRIBED) and value is None:
+            self.listener.unsubscribe(key.removeprefix(SUBSCRIBED))
+        elif key.startswith(SUBSCRIBED):
+            with contextlib.suppress(McpError):
+                self.listener.subscribe(key.removeprefix(SUBSCRIBED), [])
 
     def keep(self, stream: EventStream, name: str | None = None) -> None:
         """Make a stream resumable."""
@@ -96,7 +107,12 @@ class Sessions:
             except SessionsFull as full:
                 raise refusal(503, full.message, full.code) from None
         held.listener.identity = identity
+        for key, value in record.notes.items():
+            held.apply(key, value)
         return held
+
+    def held(self, session_id: str) -> HttpSession | None:
+        return self._held.get(session_id)
 
     def _hold(self, session_id: str, record: SessionRecord, who: Identity | None) -> HttpSession:
         self._check_room()

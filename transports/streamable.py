@@ -10,8 +10,9 @@ from mcpipe.protocol import jsonrpc, versions
 from mcpipe.protocol.errors import INVALID_REQUEST, LIMIT_EXCEEDED, Malformed, McpError, quoted
 from mcpipe.protocol.jsonrpc import Call, Incoming, Invalid
 from mcpipe.transports.http_io import HttpError, HttpIO, accepted, refusal
-from mcpipe.transports.http_post import Post, Site
+from mcpipe.transports.http_post import Post
 from mcpipe.transports.sessions import STANDALONE, HttpSession
+from mcpipe.transports.site import Site
 from mcpipe.transports.sse import EventStream
 
 
@@ -28,6 +29,8 @@ async def serve(site: Site, io: HttpIO, identity: Identity | None) -> None:
         if not await site.sessions.terminate(held):
             problem = "This server does not let clients end sessions"
             raise refusal(405, problem, headers=[(b"allow", b"GET, POST")])
+        if site.replica:
+            await site.replica.tell_ended(held)
         await io.respond(200)
     else:
         raise refusal(405, "Method not allowed", headers=[(b"allow", b"GET, POST, DELETE")])
@@ -58,6 +61,8 @@ async def _post(site: Site, io: HttpIO, identity: Identity | None) -> None:
         if _is_request(message) and len(held.exchange.running) >= limits.max_in_flight:
             busy = f"Over {limits.max_in_flight} requests are running (max_in_flight)"
             raise _refuse(429, message, McpError(LIMIT_EXCEEDED, busy))
+        if site.replica:
+            await site.replica.pass_on(held, message)
         with held.in_use():
             await post.serve(message, held, modern=False)
 

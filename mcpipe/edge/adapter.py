@@ -42,6 +42,8 @@ class Adapter(Peer):
         self.call = call
         self.channel = channel
         self.connection = channel.connection
+        if channel.replica is not None:
+            self.buckets = channel.replica.buckets
         self.scope = trio.CancelScope(
             deadline=trio.current_time() + settings.limits.request_timeout
         )

@@ -1,7 +1,7 @@
 """What a transport hands to the edge along with a message."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import trio
@@ -9,6 +9,12 @@ import trio
 from mcpipe.edge.exchange import Exchange
 from mcpipe.edge.hub import Listener
 from mcpipe.pipeline.caller import HttpRequest, Identity
+from mcpipe.pipeline.peer import Buckets
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol.jsonrpc import Call
+
+#: The keys of a session's notes, which replicas share. The second is followed by a URI.
+LOG_LEVEL, SUBSCRIBED = "level", "subscribed:"
 
 
 @attrs.define(eq=False)
@@ -22,6 +28,27 @@ class Session:
     log_level: str | None = None
     state: dict[str, Any] = attrs.Factory(dict)
     listener: Listener | None = None
+
+
+class Replica(Protocol):
+    """This process, as one of several that serve the same clients."""
+
+    id: str
+    buckets: Buckets | None
+
+    @property
+    def isolation(self) -> str | None:
+        """Why it cannot reach the others, if it cannot."""
+
+    @property
+    def has_cluster(self) -> bool:
+        """Whether it ever can."""
+
+    async def note(self, session_id: str, key: str, value: str | None) -> None:
+        """Let the others know what a session's client has asked for."""
+
+    async def forward(self, call: Call, channel: "Channel", holder: str) -> Result:
+        """Have the replica that holds a paused call serve its next round."""
 
 
 class Channel:
@@ -39,6 +66,9 @@ class Channel:
     stateful = True
     #: Whether messages other than the reply can reach the client.
     two_way = True
+    replica: Replica | None = None
+    #: Whether the client's next message may reach another replica.
+    roaming = False
     #: While `initialize` is being served: set when it is done.
     opening: trio.Event | None = None
 

@@ -27,6 +27,8 @@ class Hub(Watcher):
         self.closed = False
         self.listeners: set[Listener] = set()
         self.topics: dict[Topic, set[Listener]] = {}
+        #: Gets each change that this process announces, for the other replicas.
+        self.onward: Callable[[Change], None] | None = None
         self._token = trio.lowlevel.current_trio_token()
         self._thread = threading.get_ident()
 
@@ -38,9 +40,11 @@ class Hub(Watcher):
     def announced(self, change: Change) -> None:
         if threading.get_ident() == self._thread:
             self.deliver(change)
+            if self.onward:
+                self.onward(change)
         else:
             with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self.deliver, change)
+                self._token.run_sync_soon(self.announced, change)
 
     def deliver(self, change: Change) -> None:
         topic = (change.method, change.params.get("uri"))

@@ -29,6 +29,8 @@ class Journal:
     #: By key: the digest of the question, and its answer. One sent with no state has no digest.
     answers: dict[str, tuple[str | None, Json]] = attrs.Factory(dict)
     questions: dict[str, Json] = attrs.Factory(dict)
+    #: The replica that the next round must reach.
+    holder: str | None = None
     _uses: Counter[str] = attrs.Factory(Counter)
 
     def unique(self, key: str) -> str:
@@ -51,6 +53,7 @@ class Journal:
             "call": self.call_id,
             "round": self.round + 1,
             "expires": time.time() + settings.limits.answer_timeout,
+            "holder": self.holder,
             "steps": self.steps,
             "answers": {key: known for key, known in self.answers.items() if known[0]},
             "asked": {key: _digest(question) for key, question in self.questions.items()},
@@ -82,7 +85,8 @@ class Journal:
             is_tool = call.method == "tools/call"
             raise AnswerTimeout(problem) if is_tool else McpError(INVALID_PARAMS, problem)
         new = {key: (digest, given[key]) for key, digest in state["asked"].items() if key in given}
-        return cls(state["call"], state["round"], state["steps"], state["answers"] | new)
+        answers = state["answers"] | new
+        return cls(state["call"], state["round"], state["steps"], answers, holder=state["holder"])
 
 
 def _digest(value: Any) -> str:

@@ -7,7 +7,7 @@ import trio
 
 from mcpipe.edge import downgrade
 from mcpipe.edge.adapter import Adapter, string_param
-from mcpipe.edge.channel import Session
+from mcpipe.edge.channel import LOG_LEVEL, SUBSCRIBED, Session
 from mcpipe.edge.modern import unsupported
 from mcpipe.pipeline.request import Result
 from mcpipe.protocol import errors, versions
@@ -46,17 +46,26 @@ class Legacy(Adapter):
         self.session_state = session.state if session.id else None
         request = self._request(call.params, session.client_info, session.id)
         if call.method == "resources/subscribe":
-            return await self._subscribe(request, session.listener)
+            result = await self._subscribe(request, session.listener)
+            await self._note(SUBSCRIBED + call.params["uri"], "yes")
+            return result
         if call.method in _MODERN_ONLY:
             raise METHODS.unknown(call.method)
         if call.method == "logging/setLevel" and call.params.get("level") not in LOG_LEVELS:
             raise McpError(INVALID_PARAMS, f"The level must be one of {', '.join(LOG_LEVELS)}")
         result = await self._through_chain(request)
         if call.method == "logging/setLevel":
+            await self._note(LOG_LEVEL, call.params["level"])
             session.log_level = call.params["level"]
         elif call.method == "resources/unsubscribe" and session.listener:
-            session.listener.unsubscribe(string_param(call.params, "uri"))
+            session.listener.unsubscribe(uri := string_param(call.params, "uri"))
+            await self._note(SUBSCRIBED + uri, None)
         return result
+
+    async def _note(self, key: str, value: str | None) -> None:
+        channel = self.channel
+        if channel.roaming and channel.replica and self._session and self._session.id:
+            await channel.replica.note(self._session.id, key, value)
 
     async def _initialize(self) -> Result:
         channel, params = self.channel, self.call.params
@@ -67,7 +76,8 @@ class Legacy(Adapter):
             result = await self._through_chain(self._request(params, session.client_info, None))
             if channel.stateful:
                 await channel.open(session)
-            else:
+            isolated = channel.roaming and channel.replica and not channel.replica.has_cluster
+            if isolated or not channel.stateful:
                 result = {**result, "capabilities": _without_streams(result["capabilities"])}
         finally:
             channel.opening = None
@@ -109,6 +119,11 @@ class Legacy(Adapter):
         if not self.channel.two_way:
             problem = "The client cannot be asked: it accepts no event stream and has none open"
             raise errors.MissingCapability({}, problem)
+        if self.channel.roaming and self.channel.replica and self.channel.replica.isolation:
+            problem = (
+                f"The client's answer might reach another worker: {self.channel.replica.isolation}"
+            )
+            raise errors.MissingCapability({}, problem)
         params = downgrade.question(self._session.version, method, params)
         timeout = self.settings.limits.answer_timeout
         # A random id: another replica may be asking on the same session.
@@ -124,6 +139,7 @@ class Legacy(Adapter):
 
 
 def _without_streams(capabilities: Json) -> Json:
-    """With no session there is no stream to announce changes on."""
+    """Leave out what needs one place that remembers the session and has its stream."""
     lists = ("tools", "prompts", "resources")
-    return {name: {} if name in lists else flags for name, flags in capabilities.items()}
+    kept = {name: flags for name, flags in capabilities.items() if name != "logging"}
+    return {name: {} if name in lists else flags for name, flags in kept.items()}

@@ -64,6 +64,7 @@ class Modern(Adapter):
     _running: tuple[_Step, ...] = ()
     _info: Json | None = None
     _begun: Journal | None = None
+    _forwarded = False
 
     def _journal(self) -> Journal:
         if self._begun is None:
@@ -93,7 +94,16 @@ class Modern(Adapter):
             return {**result, "supportedVersions": list(self.settings.versions)}
         elif call.method in _REMOVED:
             raise METHODS.unknown(call.method)
+        if self._begun is not None and (replica := self.channel.replica):
+            holder, self._begun.holder = self._begun.holder, None
+            if holder not in (None, replica.id):
+                self._forwarded = True
+                return await replica.forward(call, self.channel, str(holder))
         return await self._through_chain(request)
+
+    def pin(self) -> None:
+        if self.channel.replica:
+            self._journal().holder = self.channel.replica.id
 
     def _check_envelope(self, meta: Json) -> None:
         sent = self.channel.http.headers if self.channel.mirrored and self.channel.http else None
@@ -139,6 +149,8 @@ class Modern(Adapter):
             if outcome.code == errors.RESOURCE_NOT_FOUND:
                 return McpError(INVALID_PARAMS, outcome.message, outcome.data)
             return outcome
+        if self._forwarded:
+            return {"resultType": "complete", **outcome}
         meta = {
             **outcome.get("_meta", {}),
             versions.SERVER_INFO_KEY: self._info or self.settings.info,

@@ -24,12 +24,17 @@ class Seal:
     def __init__(self, given: str | bytes | Sequence[str | bytes] | None) -> None:
         listed = [given] if isinstance(given, str | bytes) else given or ()
         self._given = _checked(listed, "secret=")
+        #: Used while none is configured. Workers inherit it, and replicas agree on one.
+        self.fallback = _PROCESS_SECRET
+
+    @property
+    def configured(self) -> list[bytes]:
+        listed = [part.strip() for part in os.environ.get("MCPIPE_SECRET", "").split(",")]
+        return self._given or _checked([part for part in listed if part], "MCPIPE_SECRET")
 
     @property
     def secrets(self) -> list[bytes]:
-        configured = [part.strip() for part in os.environ.get("MCPIPE_SECRET", "").split(",")]
-        shared = self._given or _checked([part for part in configured if part], "MCPIPE_SECRET")
-        return shared or [_PROCESS_SECRET]
+        return self.configured or [self.fallback]
 
     def close(self, data: bytes, binding: bytes) -> str:
         salt, nonce = secrets.token_bytes(16), secrets.token_bytes(12)

@@ -1,17 +1,23 @@
 """Serves an endpoint over one two-way connection: stdio, a stream, a WebSocket or memory."""
 
 import secrets
+import signal
+import threading
 import weakref
+
+import trio
 
 from mcpipe.edge.channel import Channel, Session
 from mcpipe.edge.connection import Connection, Wire
-from mcpipe.edge.endpoint import Endpoint
+from mcpipe.edge.endpoint import Endpoint, open_endpoint
 from mcpipe.edge.hub import LIST_CHANGES, Listener
+from mcpipe.edge.settings import Settings
 from mcpipe.pipeline.caller import HttpRequest, Identity
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import jsonrpc
 from mcpipe.protocol.errors import UNAVAILABLE, McpError
 from mcpipe.protocol.jsonrpc import Incoming
+from mcpipe.routing.router import Service
 
 
 class WireChannel(Channel):
@@ -78,3 +84,34 @@ class WireChannel(Channel):
 
     def close(self) -> None:
         self._loop.stop(McpError(UNAVAILABLE, "The server closed the connection"))
+
+
+async def serve_wire(
+    service: Service, settings: Settings, wire: Wire, identity: Identity | None
+) -> None:
+    async with open_endpoint(service, settings) as endpoint:
+        await WireChannel(endpoint, wire, identity).run()
+
+
+async def serve_until_signalled(
+    service: Service, settings: Settings, wire: Wire, identity: Identity | None
+) -> None:
+    """On SIGTERM or SIGINT, let the running calls finish. On a second one, cancel them."""
+    if threading.current_thread() is not threading.main_thread():
+        return await serve_wire(service, settings, wire, identity)
+    channel = None
+
+    async def watch() -> None:
+        await anext(signals)
+        if channel is not None:
+            channel.stop()
+            await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with background() as nursery:
+            nursery.start_soon(watch)
+            async with open_endpoint(service, settings) as endpoint:
+                channel = WireChannel(endpoint, wire, identity)
+                await channel.run()
+    return None

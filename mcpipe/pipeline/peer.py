@@ -4,7 +4,7 @@ import functools
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 
@@ -25,6 +25,11 @@ def question_key(params: Json) -> str:
     return "q-" + hashlib.sha256(codec.canonical(params)).hexdigest()[:12]
 
 
+class Buckets(Protocol):
+    async def take(self, key: str, rate: float, burst: float) -> float:
+        """Take a token and return 0, or else return the seconds until there is one."""
+
+
 class Peer:
     """Notifies or asks the client, whatever its era. This base is a client that is not there."""
 
@@ -40,6 +45,8 @@ class Peer:
     session_state: dict[str, Any] | None = None
     #: In a proxy: names whom the call is made for, so that no other caller gets its questions.
     caller: str | None = None
+    #: The token buckets that all replicas share. They raise ConnectionError while out of reach.
+    buckets: Buckets | None = None
 
     @functools.cached_property
     def call_id(self) -> str:
@@ -93,6 +100,7 @@ class Relay(Peer):
     session_state = _outer("session_state")
     call_id = _outer("call_id")
     caller = _outer("caller")
+    buckets = _outer("buckets")
 
     def __init__(self, outer: Peer) -> None:
         self.outer = outer

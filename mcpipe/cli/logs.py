@@ -1,0 +1,34 @@
+"""The log of a served process: on stderr, as text or as JSON."""
+
+import datetime
+import json
+import logging
+
+import click
+
+LEVELS = ("debug", "info", "warning", "error")
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        line = {"time": time.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
+        line |= {"logger": record.name, "message": record.getMessage()}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line | fields | line, default=str)
+
+
+def to_stderr(level: str, *, as_json: bool) -> None:
+    """Where the user's module has set logging up, only a flag changes that."""
+    given = click.get_current_context().get_parameter_source("log_level")
+    if given is click.core.ParameterSource.COMMANDLINE:
+        logging.getLogger().setLevel(level.upper())
+    logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    for handler in logging.getLogger().handlers if as_json else ():
+        handler.setFormatter(_Json())
+    if level != "debug":
+        logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each URL, query and all.

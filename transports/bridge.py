@@ -1,0 +1,158 @@
+"""Runs trio code for an asyncio host: real trio, as a guest on the host's own thread.
+
+A thread holds one guest run, so every app on a loop shares it. An asyncio task owns the run, which
+so ends when the loop does. Both sides are on one thread, and call each other's sync functions.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+import trio
+
+from mcpipe.pipeline.aio import HOST, in_asyncio
+from mcpipe.transports.http_io import Receive, Scope, Send
+
+T = TypeVar("T")
+
+_FIRST_EVENT_SECONDS = 0.05
+_guests: dict[asyncio.AbstractEventLoop, "Guest"] = {}
+
+
+class Guest:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._ready, self._ended = asyncio.Event(), asyncio.Event()
+        self._owner = loop.create_task(self._own(), name="trio", context=contextvars.Context())
+
+    @classmethod
+    async def current(cls) -> "Guest":
+        loop = asyncio.get_running_loop()
+        guest = _guests.get(loop) or _guests.setdefault(loop, cls(loop))
+        await guest._ready.wait()
+        if guest._owner.done():
+            raise RuntimeError("trio cannot run on this thread") from guest._owner.exception()
+        return guest
+
+    async def _own(self) -> None:
+        try:
+            trio.lowlevel.start_guest_run(
+                self._main,
+                run_sync_soon_threadsafe=self._loop.call_soon_threadsafe,
+                run_sync_soon_not_threadsafe=self._loop.call_soon,
+                done_callback=lambda _: self._ended.set(),
+                host_uses_signal_set_wakeup_fd=True,
+            )
+            try:
+                await self._ended.wait()
+            except asyncio.CancelledError:
+                await self._ready.wait()
+                self.nursery.cancel_scope.cancel()
+                await self._ended.wait()
+                raise
+        finally:
+            del _guests[self._loop]
+            self._ready.set()
+
+    async def _main(self) -> None:
+        HOST.set(self._loop)
+        async with trio.open_nursery() as self.nursery:
+            self._ready.set()
+            await trio.sleep_forever()
+
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Run `function` on trio. Cancelling this cancels it, and waits for it to end."""
+        done, scope = asyncio.Event(), trio.CancelScope()
+        outcome: Any = asyncio.CancelledError()
+
+        async def on_trio() -> None:
+            nonlocal outcome
+            try:
+                with scope:
+                    outcome = await function()
+            except (Exception, SystemExit) as error:
+                outcome = error
+            finally:
+                done.set()
+
+        self.nursery.start_soon(on_trio, name="request")
+        try:
+            await done.wait()
+        except asyncio.CancelledError:
+            if not done.is_set():
+                scope.cancel()
+                await done.wait()
+            raise
+        if isinstance(outcome, BaseException):
+            raise outcome
+        result: T = outcome
+        return result
+
+
+def start_for_the_run(function: Callable[[], Awaitable[None]]) -> None:
+    """Start a trio task that is cancelled when the host's loop ends, whichever kind that is."""
+    if host := HOST.get():
+        _guests[host].nursery.start_soon(function)
+    else:
+        trio.lowlevel.spawn_system_task(function)
+
+
+@contextlib.contextmanager
+def on_host_shutdown(callback: Callable[[], None]) -> Iterator[None]:
+    """Listen in on an asyncio host's signals: it tells an app only once every stream has ended."""
+    host, active = HOST.get(), True
+    before: dict[int, Any] = {}
+
+    def handle(number: int, frame: Any) -> None:
+        if host and active:
+            host.call_soon_threadsafe(callback)
+        before[number](number, frame)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if host and on_main_thread and callable(signal.getsignal(signal.SIGTERM)):
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if callable(signal.getsignal(number)):
+                before[number] = signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        active = False
+        for each, handler in before.items():
+            if signal.getsignal(each) is handle:
+                signal.signal(each, handler)
+
+
+async def serve(app: Callable[..., Any], scope: Scope, receive: Receive, send: Send) -> None:
+    """Serve an ASGI call with a trio app.
+
+    Each crossing costs about as much as a quick call. So the host's own task reads the first event
+    beforehand and sends a response that is one piece afterwards, and most requests cross only once.
+    """
+    guest = await Guest.current()
+    early: list[Any] = []
+    held: list[Any] = []
+    if scope["type"] == "http" and b"expect" not in dict(scope["headers"]):
+        with contextlib.suppress(TimeoutError):  # A refusal must not wait for a slow body.
+            async with asyncio.timeout(_FIRST_EVENT_SECONDS):
+                early.append(await receive())
+
+    async def trio_receive() -> Any:
+        return early.pop() if early else await in_asyncio(receive())
+
+    async def trio_send(event: Any) -> None:
+        is_whole = bool(held) and not event.get("more_body")
+        held.append(event)
+        if not is_whole and event["type"] != "http.response.start":
+            await in_asyncio(send_held())
+
+    async def send_held() -> None:
+        while held:
+            await send(held.pop(0))
+
+    await guest.run(functools.partial(app, scope, trio_receive, trio_send))
+    await send_held()

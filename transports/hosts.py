@@ -1,0 +1,164 @@
+"""The HTTP servers that `run` can use, each behind one signature, and the socket they serve."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import logging
+import os
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import attrs
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.asyncio.run import worker_serve as on_asyncio
+from hypercorn.config import Config, Sockets
+from hypercorn.trio.run import worker_serve as on_trio
+
+from mcpipe.pipeline.aio import in_asyncio
+from mcpipe.pipeline.failures import logger
+from mcpipe.pipeline.tasks import background
+from mcpipe.transports.asgi import App
+from mcpipe.transports.bridge import Guest
+from mcpipe.transports.hypercorn_guard import free_stalled_writes
+
+#: Serves a socket until the given function returns, then until its connections are done.
+Host: TypeAlias = Callable[[socket.socket, Callable[[], Awaitable[None]]], Awaitable[None]]
+
+BACKLOG = 2048
+_IDLE_SECONDS = 75  # Above the 60 s of common proxies, so that they are the side that closes.
+_LAST_WORDS_SECONDS = 2  # After drain_timeout, for the errors that end the remaining calls.
+
+
+@attrs.frozen
+class Binding:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    certfile: str | os.PathLike[str] | None = None
+    keyfile: str | os.PathLike[str] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.keyfile and not self.certfile:
+            raise ValueError("A keyfile needs a certfile")
+
+    def bind(self) -> socket.socket:
+        """Claim the port. Nothing can connect until the caller listens."""
+        sock = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            free_stalled_writes(sock)
+            sock.setblocking(False)
+            sock.bind((self.host, self.port))
+        except OSError as error:
+            sock.close()
+            why = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise OSError(f"Cannot listen on {self.host} port {self.port}: {why}") from None
+        return sock
+
+    def url(self, sock: socket.socket) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.certfile else 'http'}://{host}:{sock.getsockname()[1]}"
+
+    def tls_files(self) -> tuple[str | None, str | None]:
+        """Return the certificate's file and the key's, having checked that they can be used."""
+        if not self.certfile:
+            return None, None
+        files = os.fspath(self.certfile), os.fspath(self.keyfile or self.certfile)
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*files, password="")
+        except OSError as error:
+            problem = "Cannot use %s and %s as a PEM certificate and its unencrypted key: %s"
+            raise OSError(problem % (*files, error)) from None
+        return files
+
+
+def _largest_frame(app: App) -> int:
+    """Up to here the app itself refuses a message, by the name of its limit."""
+    return 4 * app.settings.limits.max_message_bytes + 2**20
+
+
+def _hypercorn(worker_class: str, app: App, binding: Binding) -> Host:
+    config = Config()
+    config.errorlog = logger.getChild("http")
+    config.errorlog.setLevel(logging.WARNING)
+    config.certfile, config.keyfile = binding.tls_files()
+    config.backlog = BACKLOG
+    config.include_server_header = False
+    config.keep_alive_timeout = _IDLE_SECONDS
+    config.keep_alive_max_requests = 2**31  # At the limit, an HTTP/2 client's next request fails.
+    config.graceful_timeout = app.settings.limits.drain_timeout + _LAST_WORDS_SECONDS
+    config.websocket_max_message_size = _largest_frame(app)
+    wrapped = ASGIWrapper(app)  # type: ignore[arg-type]
+
+    async def host(sock: socket.socket, stopped: Callable[[], Awaitable[None]]) -> None:
+        sockets = Sockets([sock], [], []) if config.ssl_enabled else Sockets([], [sock], [])
+        if worker_class == "trio":
+            await on_trio(wrapped, config, sockets=sockets, shutdown_trigger=stopped)
+        else:
+            guest = await in_asyncio(Guest.current())
+            trigger = functools.partial(guest.run, stopped)
+            await in_asyncio(on_asyncio(wrapped, config, sockets=sockets, shutdown_trigger=trigger))
+
+    return host
+
+
+def _uvicorn(app: App, binding: Binding) -> Host:
+    try:
+        import uvicorn
+    except ImportError:
+        raise ImportError("Serving with uvicorn needs the extra mcpipe[uvicorn]") from None
+
+    class Server(uvicorn.Server):
+        capture_signals: Any = contextlib.nullcontext
+
+    certfile, keyfile = binding.tls_files()
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="wsproto",
+        ws_max_size=_largest_frame(app),
+        ws_ping_interval=app.settings.limits.keep_alive,
+        ws_ping_timeout=app.settings.limits.keep_alive,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=app.settings.limits.drain_timeout + _LAST_WORDS_SECONDS,  # type: ignore[arg-type]
+        ssl_certfile=certfile,
+        ssl_keyfile=keyfile,
+    )
+
+    async def host(sock: socket.socket, stopped: Callable[[], Awaitable[None]]) -> None:
+        server = Server(config)
+
+        async def stop() -> None:
+            await stopped()
+            server.should_exit = True
+
+        async with background() as nursery:
+            nursery.start_soon(stop)
+            await in_asyncio(server.serve([sock]))
+
+    return host
+
+
+HOSTS: dict[str, Callable[[App, Binding], Host]] = {
+    "asyncio": functools.partial(_hypercorn, "asyncio"),
+    "trio": functools.partial(_hypercorn, "trio"),
+    "uvicorn": _uvicorn,
+}
+
+
+def loop_factory(worker_class: str) -> Callable[[], asyncio.AbstractEventLoop]:
+    if worker_class != "uvicorn":
+        return asyncio.new_event_loop
+    import uvloop
+
+    return uvloop.new_event_loop

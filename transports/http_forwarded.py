@@ -1,0 +1,38 @@
+"""The client's own address and Host, as a trusted reverse proxy reports them."""
+
+import ipaddress
+from collections.abc import Iterable
+
+import attrs
+
+from mcpipe.pipeline.caller import HttpRequest
+
+
+class TrustedProxies:
+    def __init__(self, networks: Iterable[str]) -> None:
+        self._networks = [ipaddress.ip_network(each, strict=False) for each in networks]
+
+    def resolve(self, request: HttpRequest) -> HttpRequest:
+        """Each proxy appends whom it heard from. Left of the last trusted one, a client may lie."""
+        client, headers = _address(request.client or ""), request.headers
+        if not self._trusts(client):
+            return request
+        for hop in reversed(headers.get("x-forwarded-for", "").split(",")):
+            if self._trusts(client) and (earlier := _address(hop)):
+                client = earlier
+            else:
+                break
+        if host := headers.get("x-forwarded-host", "").rpartition(",")[2].strip():
+            headers = {**headers, "host": host}
+        return attrs.evolve(request, client=str(client), headers=headers)
+
+    def _trusts(self, address: ipaddress.IPv4Address | ipaddress.IPv6Address | None) -> bool:
+        return address is not None and any(address in network for network in self._networks)
+
+
+def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(text.strip())
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address

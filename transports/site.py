@@ -1,0 +1,68 @@
+"""What the requests of one running app share, from its start to its draining."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import attrs
+import trio
+
+from mcpipe.edge.endpoint import Endpoint
+from mcpipe.edge.exchange import Exchange
+from mcpipe.edge.serve import WireChannel
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol.errors import UNAVAILABLE, McpError
+from mcpipe.transports.http_auth import Doorkeeper
+from mcpipe.transports.replica import Cluster, Replica
+from mcpipe.transports.session_store import SessionStore
+from mcpipe.transports.sessions import Sessions
+
+
+@attrs.frozen
+class Site:
+    """With no `sessions` it is stateless; with no `replica`, the only process that serves."""
+
+    endpoint: Endpoint
+    nursery: trio.Nursery
+    doorkeeper: Doorkeeper
+    sessions: Sessions | None
+    fixed_session_id: str | None
+    replica: Replica | None
+    draining: trio.Event = attrs.Factory(trio.Event)
+    sockets: set[WireChannel] = attrs.Factory(set)
+    #: By the POST that is waiting on it.
+    exchanges: dict[object, Exchange] = attrs.Factory(dict)
+
+    async def _drain(self) -> None:
+        await self.draining.wait()
+        self.endpoint.hub.close()
+        for socket in self.sockets:
+            socket.stop()
+        await trio.sleep(self.endpoint.settings.limits.drain_timeout)
+        late = McpError(UNAVAILABLE, "The server shut down before this ended (drain_timeout)")
+        for exchange in list(self.exchanges.values()):
+            exchange.abort(late)
+
+
+@contextlib.asynccontextmanager
+async def open_site(
+    endpoint: Endpoint,
+    doorkeeper: Doorkeeper,
+    store: SessionStore | None,
+    fixed_session_id: str | None,
+    cluster: Cluster | None,
+    *,
+    replicated: bool,
+) -> AsyncIterator[Site]:
+    async with contextlib.AsyncExitStack() as stack:
+        nursery = await stack.enter_async_context(background())
+        sessions = replica = None
+        if store is not None:
+            store.attach(endpoint.settings)
+            sessions = Sessions(store, endpoint.hub)
+            nursery.start_soon(sessions.expire_idle)
+        if replicated:
+            replica = Replica(endpoint, sessions, cluster, nursery)
+            await stack.enter_async_context(replica.linked())
+        site = Site(endpoint, nursery, doorkeeper, sessions, fixed_session_id, replica)
+        nursery.start_soon(site._drain)
+        yield site
