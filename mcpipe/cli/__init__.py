@@ -4,7 +4,7 @@ import importlib
 
 import click
 
-_COMMANDS = ("run",)
+_COMMANDS = ("run", "gateway", "openapi", "skills", "inspect", "call", "read", "check", "config")
 
 
 class _Commands(click.Group):

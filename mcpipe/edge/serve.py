@@ -96,7 +96,7 @@ async def serve_wire(
 async def serve_until_signalled(
     service: Service, settings: Settings, wire: Wire, identity: Identity | None
 ) -> None:
-    """On SIGTERM or SIGINT, let the running calls finish. On a second one, cancel them."""
+    """On a signal to end, let the running calls finish. On a second one, cancel them."""
     if threading.current_thread() is not threading.main_thread():
         return await serve_wire(service, settings, wire, identity)
     channel = None
@@ -108,7 +108,7 @@ async def serve_until_signalled(
             await anext(signals)
         nursery.cancel_scope.cancel()
 
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with background() as nursery:
             nursery.start_soon(watch)
             async with open_endpoint(service, settings) as endpoint:

@@ -1,0 +1,83 @@
+"""`mcpipe config`."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from mcpipe.cli import connecting
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.server import Server
+
+_FILES = {
+    "claude-code": ".mcp.json in your project",
+    "claude-desktop": "claude_desktop_config.json (Settings > Developer > Edit Config)",
+    "cursor": ".cursor/mcp.json in your project or home folder",
+    "vscode": ".vscode/mcp.json in your workspace",
+}
+
+
+@click.command("config")
+@click.argument("target")
+@click.option(
+    "--for", "host", type=click.Choice(list(_FILES)), default="claude-code", show_default=True
+)
+@click.option("--name", help="The entry's name. By default, the server's.")
+@connecting.header_flag
+def command(target: str, host: str, name: str | None, headers: dict[str, str]) -> None:
+    """Print a host's config entry for a server, with a command that works from any folder.
+
+    TARGET is a file, a module, a URL or a quoted command.
+    """
+    found = connecting.classify(target)
+    if isinstance(found, str):
+        default, entry = urlsplit(found).hostname, _remote(found, headers, host)
+    elif headers:
+        raise click.ClickException("--header works only with a URL")
+    elif found is None:
+        default, entry = _local(target)
+    else:
+        default, entry = Path(found[-1]).stem, _program(found)
+    if host in ("claude-code", "vscode"):
+        entry = {"type": "http" if "url" in entry else "stdio", **entry}
+    name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", default or "").strip("-") or "server"
+    section = "servers" if host == "vscode" else "mcpServers"
+    click.echo(f"Merge this into {_FILES[host]}:", err=True)
+    click.echo(json.dumps({section: {name: entry}}, indent=2))
+
+
+def _remote(url: str, headers: dict[str, str], host: str) -> Json:
+    if not url.lower().startswith("http"):
+        raise click.ClickException("These hosts take an http(s) URL, not a WebSocket one")
+    if host == "claude-desktop":
+        raise click.ClickException(
+            "Claude Desktop takes a URL in Settings > Connectors, not a file"
+        )
+    return {"url": url, "headers": headers} if headers else {"url": url}
+
+
+def _local(target: str) -> tuple[str, Json]:
+    server = connecting.resolve(target)  # A target that does not load is refused now.
+    assert isinstance(server, Server)
+    source, name = connecting.split(target)
+    entry: Json = {"command": sys.executable, "args": ["-m", "mcpipe", "run", target]}
+    if os.path.isfile(source):
+        entry["args"][-1] = os.path.abspath(source) + (f":{name}" if name else "")
+    elif Path(sys.modules[source].__file__ or "").is_relative_to(Path.cwd()):
+        entry["env"] = {"PYTHONPATH": os.getcwd()}
+    return server.name, entry
+
+
+def _program(words: list[str]) -> Json:
+    """A host starts a server from another folder, and often with another PATH."""
+    program = shutil.which(words[0])
+    if program is None:
+        raise click.ClickException(f"Command not found: {words[0]}")
+    is_path = [os.path.isfile(w) or (os.path.isdir(w) and ("/" in w or w[0] == ".")) for w in words]
+    args = [os.path.abspath(w) if path else w for w, path in zip(words, is_path, strict=True)]
+    return {"command": os.path.abspath(program), "args": args[1:]}
