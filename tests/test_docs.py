@@ -1,5 +1,6 @@
 """Every Python block in the manual runs."""
 
+import functools
 import inspect
 import logging
 import re
@@ -27,14 +28,16 @@ def module(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_the_blocks_of_a_page_run(page, module):
+def test_the_blocks_of_a_page_run(page, module, mcp_client):
     text, checks = page.read_text(), {}
     for block in BLOCK.finditer(text):
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, str(page), "exec"), vars(module))
         checks |= {v: None for k, v in vars(module).items() if re.match("test_|main$", k)}
     for check in checks:
-        if inspect.iscoroutinefunction(check):
+        if "mcp_client" in inspect.signature(check).parameters:
+            trio.run(bounded, functools.partial(check, mcp_client))
+        elif inspect.iscoroutinefunction(check):
             trio.run(bounded, check)
         else:
             check()

@@ -37,7 +37,8 @@ def command(target: str, **flags: Any) -> None:
     async def list_tools(client: Any) -> list[ToolInfo]:
         return await client.list_tools() if "tools" in client.capabilities else []
 
-    tools = connecting.use(connecting.resolve(target), list_tools, **flags)
+    resolved = connecting.resolve(target)
+    tools = connecting.use(resolved, list_tools, **connecting.seeing_all(resolved, flags))
     uses, levels = Counter(tool.name for tool in tools), Counter[str]()
     for tool in tools:
         for level, problem, fix in (*_of_name(tool, uses[tool.name]), *_of_schemas(tool)):

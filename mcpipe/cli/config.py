@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from mcpipe.cli import connecting
+from mcpipe.cli import connecting, loading
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.server import Server
 
@@ -64,7 +64,7 @@ def _remote(url: str, headers: dict[str, str], host: str) -> Json:
 def _local(target: str) -> tuple[str, Json]:
     server = connecting.resolve(target)  # A target that does not load is refused now.
     assert isinstance(server, Server)
-    source, name = connecting.split(target)
+    source, name = loading.split(target)
     entry: Json = {"command": sys.executable, "args": ["-m", "mcpipe", "run", target]}
     if os.path.isfile(source):
         entry["args"][-1] = os.path.abspath(source) + (f":{name}" if name else "")

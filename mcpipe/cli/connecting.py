@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +17,11 @@ import trio
 from mcpipe.cli import loading, terminal
 from mcpipe.client.client import Client
 from mcpipe.client.command import Command
+from mcpipe.pipeline.caller import Identity
 from mcpipe.protocol import versions
 from mcpipe.protocol.errors import McpError
+from mcpipe.routing.mount import Mount
+from mcpipe.routing.router import Router
 from mcpipe.server import Server
 
 T = TypeVar("T")
@@ -44,14 +47,17 @@ def flags(command: F) -> F:
     """Add the flags whose values `use` takes as keyword arguments."""
     version = click.option("--protocol-version", type=click.Choice(versions.ALL))
     timeout = click.option("--timeout", type=float, help="Seconds to wait for each reply.")
-    return header_flag(version(timeout(command)))
+    scope = click.option(
+        "--scope", "scopes", multiple=True, help="For a local server: a scope that the caller has."
+    )
+    return header_flag(version(timeout(scope(command))))
 
 
 def classify(target: str) -> str | list[str] | None:
     """Return a URL, or the command that starts a server; None for mcpipe's own file or module."""
     if _URL.match(target):
         return target
-    source, name = split(target)
+    source, name = loading.split(target)
     path = Path(source)
     if os.path.isfile(source) and path.suffix == ".py":
         text = path.read_bytes()
@@ -66,11 +72,6 @@ def classify(target: str) -> str | list[str] | None:
     except ValueError as error:
         raise click.ClickException(f"Cannot read the command {target!r}: {error}") from None
     return None if len(words) < 2 and path.suffix == ".py" else words or None
-
-
-def split(target: str) -> tuple[str, str]:
-    source, colon, name = target.rpartition(":")
-    return (source, name) if colon and name.isidentifier() else (target, "")
 
 
 def _is_module(name: str) -> bool:
@@ -88,24 +89,42 @@ def resolve(target: str) -> Server | Command | str:
     return found if isinstance(found, str) else Command(*found, env=dict(os.environ))
 
 
+def seeing_all(target: Server | Command | str, flags: dict[str, Any]) -> dict[str, Any]:
+    """Unless some are chosen, give the caller of a local server every scope that it knows."""
+    if flags["scopes"] or not isinstance(target, Server):
+        return flags
+    return flags | {"scopes": _scopes_of(target.catalogue)}
+
+
+def _scopes_of(router: Router) -> set[str]:
+    found = {scope for entry in router.entries() if entry.guard for scope in entry.guard.required}
+    mounts = [source for source in router.sources if isinstance(source, Mount)]
+    return found.union(*(_scopes_of(mount.view).union(mount.rules.scopes) for mount in mounts))
+
+
 def use(
     target: Server | Command | str,
     work: Callable[[Client], Awaitable[T]],
     *,
     headers: dict[str, str],
+    scopes: Iterable[str],
     **options: Any,
 ) -> T:
     """Run `work` with a connected client. What a local server prints goes to stderr."""
     if headers and not isinstance(target, str):
         raise click.ClickException("--header works only with a URL")
+    if scopes:
+        if not isinstance(target, Server):
+            raise click.ClickException("--scope works only with mcpipe's own file or module")
+        options["identity"] = Identity("cli", " ".join(scopes))
 
     async def connected() -> T:
-        asks = {"on_elicit": terminal.ask, "on_log": terminal.log, "log_level": "info"}
+        asks: Any = {"on_elicit": terminal.ask, "on_log": terminal.log, "log_level": "info"}
         async with Client(target, headers=headers or None, **asks, **options) as client:
             return await work(client)
 
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
+    with loading.blaming_user_code(), contextlib.redirect_stdout(sys.stderr):
+        try:
             return trio.run(connected)
-    except McpError as error:
-        raise click.ClickException(terminal.safe(" ".join(error.message.split()))) from None
+        except McpError as error:
+            raise click.ClickException(terminal.safe(" ".join(error.message.split()))) from None

@@ -37,13 +37,11 @@ def command(target: str, as_json: bool, **flags: Any) -> None:
 
     async def look(client: Client) -> Json:
         found = await survey(client)
-        return (
-            found | {"tree": _tree(resolved.catalogue, [])}
-            if isinstance(resolved, Server)
-            else found
-        )
+        if isinstance(resolved, Server):
+            found["tree"] = _tree(resolved.catalogue, [])
+        return found
 
-    found = connecting.use(resolved, look, **flags)
+    found = connecting.use(resolved, look, **connecting.seeing_all(resolved, flags))
     if as_json:
         terminal.write(msgspec.json.format(codec.encode(found)).decode())
     else:
@@ -65,9 +63,8 @@ async def survey(client: Client) -> Json:
     ):
         found[field] = []
         try:
-            found[field] += (
-                [i.to_wire() for i in await listing()] if capability in client.capabilities else ()
-            )
+            if capability in client.capabilities:
+                found[field] = [item.to_wire() for item in await listing()]
         except McpError as error:
             if error.code != METHOD_NOT_FOUND:
                 raise

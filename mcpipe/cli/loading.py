@@ -1,16 +1,19 @@
 """Finds the server or app that `FILE_OR_MODULE[:NAME]` names."""
 
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import click
 
+from mcpipe.pipeline.blame import summary
 from mcpipe.server import Server
 
 
@@ -19,10 +22,9 @@ def load(target: str, *, http: bool) -> Any:
 
     For HTTP the module's `app` comes first, so that its authentication is never skipped.
     """
-    source, colon, name = target.rpartition(":")
-    if not colon or not name.isidentifier():
-        source, name = target, ""
-    found = vars(_import(source))
+    source, name = split(target)
+    with blaming_user_code():
+        found = vars(_import(source))
     if name and name not in found:
         raise click.ClickException(f"{source} has nothing named {name!r}")
     chosen = found[name] if name else _choose(found, source, http=http)
@@ -31,6 +33,24 @@ def load(target: str, *, http: bool) -> Any:
     if isinstance(server := getattr(chosen, "service", None), Server):
         return server
     raise click.ClickException(f"{target} is a {type(chosen).__name__}, not a Server or its app")
+
+
+def split(target: str) -> tuple[str, str]:
+    source, colon, name = target.rpartition(":")
+    return (source, name) if colon and name.isidentifier() else (target, "")
+
+
+@contextlib.contextmanager
+def blaming_user_code() -> Iterator[None]:
+    """Turn a failure of the user's module or lifespan into one line that says where it was."""
+    try:
+        yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        if click.get_current_context().params.get("log_level") == "debug":
+            raise
+        raise click.ClickException(summary(error)) from None
 
 
 def _choose(found: dict[str, Any], source: str, *, http: bool) -> Any:

@@ -31,4 +31,5 @@ def to_stderr(level: str, *, as_json: bool) -> None:
     for handler in logging.getLogger().handlers if as_json else ():
         handler.setFormatter(_Json())
     if level != "debug":
-        logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each URL, query and all.
+        for chatty in ("httpx2", "watchfiles"):  # The first logs each URL, query and all.
+            logging.getLogger(chatty).setLevel(logging.WARNING)

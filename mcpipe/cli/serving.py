@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mcpipe.cli import logs
+from mcpipe.cli import loading, logs
 from mcpipe.server import Server
 from mcpipe.transports import stdio
 
@@ -82,11 +82,12 @@ def serve(
     for flag in context.command.params:
         source = context.get_parameter_source(str(flag.name))
         if flag.name in for_http and source is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"{flag.opts[-1]} needs --http")
+            raise click.ClickException(f"{flag.opts[-1]} needs --http")
     with stdio.claim():  # Before building: a module may print as it is imported.
         server = build()
         logs.to_stderr(log_level, as_json=log_json)
-        server.run()
+        with loading.blaming_user_code():
+            server.run()
 
 
 def _serve_http(

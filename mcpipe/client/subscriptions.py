@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import trio
 
@@ -26,10 +26,8 @@ _UNSUBSCRIBE_SECONDS = 2
 class Subscription(Peer):
     """An async iterator of notifications. Equal ones that have not been read yet merge."""
 
-    def __init__(
-        self, lists: Sequence[str], uris: Sequence[str], on_change: Callable[[], None]
-    ) -> None:
-        self._on_change = on_change
+    def __init__(self, lists: Sequence[str], uris: Sequence[str], also: Peer | None = None) -> None:
+        self._also = also
         self.acknowledged = trio.Event()
         self.agreed: Json = {}
         self._topics = {(LIST_CHANGES[name], None) for name in lists}
@@ -50,10 +48,10 @@ class Subscription(Peer):
                 k: v for k, v in params.get("_meta", {}).items() if k != versions.SUBSCRIPTION_KEY
             }
             params = {key: value for key, value in params.items() if key != "_meta"}
-            self._on_change()
-            self._unread[method, uri] = Notification(
-                method, params | {"_meta": meta} if meta else params
-            )
+            params |= {"_meta": meta} if meta else {}
+            if self._also:
+                await self._also.notify(method, params)
+            self._unread[method, uri] = Notification(method, params)
             self._moved.unpark_all()
 
     def end(self, error: Exception | None = None) -> None:
@@ -95,9 +93,6 @@ class Subscriptions(Relay):
             await subscription.notify(method, params)
         await super().notify(method, params)
 
-    def _changed(self) -> None:
-        self.changes += 1
-
     def end(self, error: McpError) -> None:
         """End what listens to a legacy session, which has no request that could fail."""
         self.ended = error
@@ -117,7 +112,7 @@ class Subscriptions(Relay):
     ) -> AsyncIterator[Subscription]:
         if self.ended:
             raise fresh(self.ended)
-        subscription, held = Subscription(lists, uris, self._changed), []
+        subscription, held = Subscription(lists, uris), []
         self.open.add(subscription)
         try:
             for uri in uris:
@@ -141,7 +136,7 @@ class Subscriptions(Relay):
     async def modern(
         self, send: Handler, lists: Sequence[str], uris: Sequence[str]
     ) -> AsyncIterator[Subscription]:
-        subscription = Subscription(lists, uris, self._changed)
+        subscription = Subscription(lists, uris, self)
         wanted: Json = dict.fromkeys(lists, True) | (
             {"resourceSubscriptions": uris} if uris else {}
         )

@@ -35,6 +35,7 @@ class Destination:
     headers: Mapping[str, str] | None = attrs.field(repr=False)
     auth: Any
     ssl_context: ssl.SSLContext | None
+    transport: Any = None  # An httpx2 transport, in place of the network.
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.target, Server | Command | str | trio.abc.Stream):
@@ -91,7 +92,12 @@ class Destination:
         if url[:2].lower() == "ws":
             opener = websocket.open_websocket
         site = web.Web(
-            url, self.headers, self.auth, self.ssl_context, self.limits.max_message_bytes
+            url,
+            self.headers,
+            self.auth,
+            self.ssl_context,
+            self.limits.max_message_bytes,
+            self.transport,
         )
         async with contextlib.aclosing(site), opener(site, self.limits, fallback) as link:
             yield link

@@ -2,7 +2,6 @@
 
 import contextlib
 import http
-import ipaddress
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import httpx2
 import trio
 
 from mcpipe.client.errors import ConnectionFailed, HttpStatusError, ProtocolError
+from mcpipe.pipeline.network import is_loopback
 from mcpipe.protocol import jsonrpc
 from mcpipe.protocol.errors import one_line
 from mcpipe.protocol.jsonrpc import Reply
@@ -36,6 +36,7 @@ class Web:
         auth: Any,
         ssl_context: ssl.SSLContext | None,
         max_bytes: int,
+        transport: httpx2.AsyncBaseTransport | None = None,
     ) -> None:
         self.url = httpx2.URL("http" + url[2:] if url[:2].lower() == "ws" else url)
         self.max_bytes = max_bytes
@@ -43,14 +44,15 @@ class Web:
         # Servers close an idle connection after 5 s, and a call sent at that moment would be lost.
         pool = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=4)
         verify = ssl_context or True
-        direct = _is_loopback(self.url.host)  # A transport of our own turns HTTP_PROXY off.
+        if transport is None and is_loopback(self.url.host):  # Giving one turns HTTP_PROXY off.
+            transport = httpx2.AsyncHTTPTransport(verify=verify, limits=pool)
         self._client = httpx2.AsyncClient(
             headers=headers,
             auth=auth,
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
             verify=verify,
             limits=pool,
-            transport=httpx2.AsyncHTTPTransport(verify=verify, limits=pool) if direct else None,
+            transport=transport,
         )
 
     async def aclose(self) -> None:
@@ -116,13 +118,6 @@ class Web:
 
 def media_type(response: httpx2.Response) -> str:
     return str(response.headers.get("content-type", "")).partition(";")[0].strip().lower()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _cause(error: Exception) -> str:

@@ -1,0 +1,82 @@
+"""`mcpipe run --reload`: the server in a child process, replaced whenever its code changes."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import trio
+import watchfiles
+
+from mcpipe.client.command import Command
+from mcpipe.pipeline.failures import logger
+from mcpipe.pipeline.request import Request
+from mcpipe.pipeline.tasks import background
+from mcpipe.protocol.jsonrpc import Json
+from mcpipe.proxy.proxy import Proxy
+from mcpipe.server import Server
+
+_STOP_SECONDS = 5
+
+
+async def _changes(folder: Path) -> AsyncIterator[None]:
+    async for changed in watchfiles.awatch(folder, watch_filter=watchfiles.PythonFilter()):
+        logger.info("Reloading, as %s has changed", min(path for _, path in changed))
+        yield
+
+
+def front(name: str, arguments: list[str], folder: Path) -> Server:
+    """On stdio a host must keep its connection. So it talks to this, and the child is proxied."""
+    command = Command(sys.executable, "-m", "mcpipe", *arguments, env=os.environ, name=name)
+    proxy = Proxy(command, name=name)
+
+    async def follow() -> None:
+        nonlocal proxy
+        async for _ in _changes(folder):
+            server.unmount(proxy)
+            server.mount(proxy := Proxy(command, name=name))
+
+    async def lifespan() -> AsyncIterator[None]:
+        async with background() as nursery:
+            nursery.start_soon(follow)
+            yield
+
+    async def info(request: Request) -> Json:
+        return {"instructions": (await proxy(request)).get("instructions")}
+
+    server = Server(name, lifespan=lifespan)
+    server.provide_info(info)
+    server.mount(proxy)
+    return server
+
+
+async def restart_on_changes(arguments: list[str], folder: Path) -> None:
+    """Until SIGTERM or Ctrl-C. A child that fails is started again by the next change."""
+
+    async def run_child(scope: trio.CancelScope, ended: trio.Event) -> None:
+        with scope:
+            command = [sys.executable, "-m", "mcpipe", *arguments]
+            await trio.run_process(command, check=False, deliver_cancel=_stop, process_group=0)
+        ended.set()
+
+    async def follow() -> None:
+        changes = _changes(folder)
+        while True:
+            nursery.start_soon(run_child, scope := trio.CancelScope(), ended := trio.Event())
+            await anext(changes)
+            scope.cancel()
+            await ended.wait()
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        async with background() as nursery:
+            nursery.start_soon(follow)
+            await anext(signals)
+
+
+async def _stop(child: trio.Process) -> None:
+    child.terminate()
+    await trio.sleep(_STOP_SECONDS)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)

@@ -1,0 +1,113 @@
+"""A client that follows a script, and records what it is told."""
+
+import contextlib
+import logging
+import traceback
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from mcpipe.client.client import Client
+from mcpipe.client.targets import Target
+from mcpipe.pipeline import tasks
+from mcpipe.pipeline.failures import logger
+from mcpipe.pipeline.request import Result
+from mcpipe.protocol.types import (
+    Answer,
+    LogMessage,
+    Notification,
+    Progress,
+    Question,
+    SampleRequest,
+)
+from mcpipe.testing.http import BASE_URL, open_transport
+from mcpipe.transports.asgi import App
+
+
+class _Failures(logging.Handler):
+    """Collects the exceptions that a server logs in full, and hides from its client."""
+
+    def __init__(self, found: list[BaseException]) -> None:
+        super().__init__(logging.ERROR)
+        self._found = found
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1] and hasattr(record, "reference"):
+            self._found.append(record.exc_info[1])
+
+
+class TestClient(Client):
+    """A `Client` for a server, or for its ASGI app, which it reaches over HTTP with no socket.
+
+    `answers` are given in turn to questions and sampling requests; with None it cannot be asked.
+    If the `async with` block fails, the handlers' own tracebacks are added to the failure.
+    """
+
+    __test__ = False
+
+    def __init__(
+        self, target: Target | App, *, answers: Iterable[Any] | None = (), **options: Any
+    ) -> None:
+        self.answers = deque(answers or ())
+        self.questions: list[Question | SampleRequest] = []
+        self.progress: list[Progress] = []
+        self.logs: list[LogMessage] = []
+        self.notifications: list[Notification] = []
+        self.exceptions: list[BaseException] = []
+        self._unanswered: list[Question | SampleRequest] = []
+        self._app = target if isinstance(target, App) else None
+        if isinstance(target, App):
+            target = BASE_URL + (target.path or "/mcp")
+        script: Any = (
+            {} if answers is None else {"on_elicit": self._answer, "on_sample": self._answer}
+        )
+        options["on_log"] = _recording(self.logs, options.get("on_log"))
+        options["on_notification"] = _recording(self.notifications, options.get("on_notification"))
+        super().__init__(target, **(script | options))
+
+    def _answer(self, question: Question | SampleRequest) -> Any:
+        self.questions.append(question)
+        if not self.answers:
+            self._unanswered.append(question)
+            return Answer("cancel") if isinstance(question, Question) else ""
+        return self.answers.popleft()
+
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[None]:
+        logger.addHandler(handler := _Failures(self.exceptions))
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                if self._app is not None:
+                    transport = await stack.enter_async_context(open_transport(self._app))
+                    self._destination = attrs.evolve(self._destination, transport=transport)
+                async with super()._connect():
+                    yield
+        except BaseException as failure:
+            for error in self.exceptions:
+                lines = "".join(traceback.format_exception(error))
+                failure.add_note(f"\nMeanwhile, in the server:\n{lines}")
+            raise
+        finally:
+            logger.removeHandler(handler)
+
+    async def request(
+        self, method: str, params: Mapping[str, Any] | None = None, **options: Any
+    ) -> Result:
+        """Send any request, and record its progress."""
+        if method in ("tools/call", "resources/read", "prompts/get"):
+            options["on_progress"] = _recording(self.progress, options.get("on_progress"))
+        result = await super().request(method, params, **options)
+        if self._unanswered:
+            raise AssertionError(f"No answer is left for {self._unanswered.pop(0)}")
+        return result
+
+
+def _recording(record: list[Any], also: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
+    async def handle(event: Any) -> None:
+        record.append(event)
+        if also:
+            await tasks.call(also, event)
+
+    return handle
