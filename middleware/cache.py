@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import trio
 
-from mcpipe.middleware.targets import READS, tool_of
+from mcpipe.middleware.targets import READS, When, is_picked, target_of
 from mcpipe.pipeline.peer import Relay
 from mcpipe.pipeline.request import Handler, Request, Result
 from mcpipe.protocol import codec
@@ -60,7 +60,7 @@ class Cache:
         *,
         max_entries: int = 1024,
         max_bytes: int = 64 * 2**20,
-        when: Callable[[Request, ToolInfo | None], bool] = is_read_only,
+        when: When = is_read_only,
         key: Callable[[Request], Hashable] | None = None,
     ) -> None:
         if not (ttl > 0 and max_entries > 0 and max_bytes > 0):
@@ -75,14 +75,17 @@ class Cache:
 
     async def __call__(self, request: Request, call_next: Handler) -> Result:
         catalogue = request.catalogue
-        if request.id is None or request.round > 1 or catalogue is None:
+        if catalogue is None or request.round > 1 or not await is_picked(request, self._when):
             return await call_next(request)
-        if not self._when(request, await tool_of(request)):
+        # A provider or `implied_scopes` may have withdrawn it since, and announces nothing.
+        if not request.method.endswith("/list") and await target_of(request) is None:
             return await call_next(request)
         params = {name: value for name, value in request.params.items() if name != "_meta"}
         digest = hashlib.sha256(codec.canonical([request.method, params])).digest()
         # An identity compares by its scopes and claims too: a weaker token never gets this entry.
-        key: Any = (catalogue, request.identity, digest, self._key and self._key(request))
+        # With none, a credential may still matter to a backend that it is passed on to.
+        caller = request.identity or (request.http and request.http.headers.get("authorization"))
+        key: Any = (catalogue, caller, digest, self._key and self._key(request))
         revision, kept = catalogue.revision, self._kept.get(key)
         if kept and kept.revision == revision and trio.current_time() < kept.expires:
             self._kept.move_to_end(key)

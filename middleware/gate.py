@@ -14,6 +14,7 @@ from mcpipe.protocol.content import ToolResult
 from mcpipe.protocol.errors import AnswerTimeout, MissingCapability, ToolError, one_line
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.protocol.types import ToolInfo
+from mcpipe.routing.access import JUDGED
 
 _FORM = {
     "type": "object",
@@ -69,7 +70,7 @@ class Gate:
         arguments = target.arguments(request)
         try:
             tool = ToolInfo.from_wire(target.definition)
-            verdict = await tasks.call(self._before_call, request, tool, arguments)
+            verdict = await tasks.call(self._before_call, request, tool, codec.plain(arguments))
             if not isinstance(verdict, Allow | Deny | Confirm | None):
                 raise TypeError(f"before_call returned {type(verdict).__name__}, not a verdict")
         except failures.FAILURES as error:
@@ -84,7 +85,17 @@ class Gate:
             request.state.setdefault(DECISION, "allow")  # An outer gate's "confirmed" stands.
         elif (refusal := await _confirm(request, verdict, arguments)) is not None:
             return refusal
-        return await call_next(request)
+        request.state.setdefault(JUDGED, {})[request.catalogue, request.name] = target.definition
+        return await call_next(_as_judged(request, arguments))
+
+
+def _as_judged(request: Request, arguments: Json) -> Request:
+    """Pass on the converted arguments: a backend might read "false" as true."""
+    sent = request.arguments
+    if arguments is sent:
+        return request
+    nulls = {name: None for name in sent if sent[name] is None} if type(sent) is dict else {}
+    return request.replace(params={**request.params, "arguments": nulls | arguments})
 
 
 async def _confirm(request: Request, confirm: Confirm, arguments: Json) -> Result | None:

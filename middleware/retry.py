@@ -7,7 +7,7 @@ from collections.abc import Callable
 import trio
 
 from mcpipe.middleware.outcome import REFUSED
-from mcpipe.middleware.targets import READS, tool_of
+from mcpipe.middleware.targets import READS, When, is_picked
 from mcpipe.pipeline import failures
 from mcpipe.pipeline.peer import Peer
 from mcpipe.pipeline.request import Handler, Request, Result
@@ -42,7 +42,7 @@ class Retry:
         delay: float = 0.1,
         max_delay: float = 5,
         on: Callable[[Exception], bool] = is_transient,
-        when: Callable[[Request, ToolInfo | None], bool] = is_repeatable,
+        when: When = is_repeatable,
     ) -> None:
         if attempts < 1 or not 0 <= delay <= max_delay:
             raise ValueError("Retry needs at least 1 attempt, and a delay from 0 to max_delay")
@@ -53,7 +53,7 @@ class Retry:
         self._when = when
 
     async def __call__(self, request: Request, call_next: Handler) -> Result:
-        if request.id is None or not self._when(request, await tool_of(request)):
+        if not await is_picked(request, self._when):
             return await call_next(request)
         peer, delay = request.peer, self._delay
         for number in range(1, self._attempts):

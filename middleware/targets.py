@@ -1,9 +1,14 @@
 """What a request is about, for middleware that treats tools and methods differently."""
 
-from mcpipe.pipeline.request import Request
+from collections.abc import Callable
+from typing import TypeAlias
+
+from mcpipe.pipeline.request import Request, Target
 from mcpipe.protocol.types import ToolInfo
 from mcpipe.routing.methods import METHODS
 from mcpipe.routing.router import Router
+
+When: TypeAlias = Callable[[Request, ToolInfo | None], bool]
 
 #: The methods that change nothing.
 READS = frozenset(
@@ -20,11 +25,22 @@ _NOTIFICATIONS = frozenset(
 )
 
 
-async def tool_of(request: Request) -> ToolInfo | None:
-    """Return the tool that is being called. One that is unknown or forbidden raises."""
-    if request.method != "tools/call" or request.catalogue is None:
+async def is_picked(request: Request, when: When) -> bool:
+    """Ask `when` about a request. What is unknown or forbidden is left to the rest of the chain."""
+    if request.id is None or request.catalogue is None:
+        return False
+    if request.method != "tools/call":
+        return when(request, None)
+    target = await target_of(request)
+    return target is not None and when(request, ToolInfo.from_wire(target.definition))
+
+
+async def target_of(request: Request) -> Target | None:
+    """Return what the request names, if that exists and the caller may use it."""
+    try:
+        return await request.catalogue.find(request) if request.catalogue else None
+    except Exception:
         return None
-    return ToolInfo.from_wire((await request.catalogue.find(request)).definition)
 
 
 def labels_of(request: Request) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import attrs
 
-from mcpipe.auth.bearer import BearerAuth, bearer_challenge
+from mcpipe.auth.bearer import POLICY, BearerAuth, bearer_challenge
 from mcpipe.auth.errors import AuthError
 from mcpipe.pipeline import tasks
 from mcpipe.pipeline.caller import HttpRequest, Identity, seconds_left
@@ -49,17 +49,18 @@ class Doorkeeper:
         """Return who is calling, or raise the HttpError that turns them away."""
         if self._authenticate is None:
             return None
+        outer = POLICY.set(self._policy)
         try:
             identity = await tasks.call(self._authenticate, request)
             if not isinstance(identity, Identity):
                 raise TypeError(f"authenticate returned {type(identity).__name__}")
             if not seconds_left(identity):
                 raise AuthError(401, self._challenge("invalid_token"), "the identity has expired")
-            if self._bearer and not self._bearer.scopes <= self._policy.expand(identity.scopes):
-                raise AuthError(403, self._challenge("insufficient_scope"), "a scope is missing")
             return identity
         except Exception as error:
             refused = error if isinstance(error, AuthError) else AuthError(reason=repr(error))
+        finally:
+            POLICY.reset(outer)
         logger.info("Refused a request from %s: %s", request.client, one_line(str(refused.reason)))
         raise HttpError(refused.status, b'{"error":"unauthorized"}', self._header(request, refused))
 
@@ -74,13 +75,17 @@ class Doorkeeper:
         return bearer_challenge(error=error, scope=" ".join(scopes))
 
     def _header(self, request: HttpRequest, error: AuthError) -> list[Header]:
-        challenge = error.challenge or "Bearer"
+        challenge = "Bearer"
         try:
+            challenge = _checked(error.challenge or challenge)
             if self._write_challenge:
-                challenge = self._write_challenge(request, error) or challenge
-            if not (challenge.isascii() and challenge.isprintable()):
-                raise ValueError("A challenge must be one line of ASCII")
+                challenge = _checked(self._write_challenge(request, error) or challenge)
         except Exception:
             logger.exception("The challenge cannot be written")
-            challenge = "Bearer"
-        return [(b"www-authenticate", challenge.strip().encode())]
+        return [(b"www-authenticate", challenge.encode())]
+
+
+def _checked(challenge: object) -> str:
+    if not (isinstance(challenge, str) and challenge.isascii() and challenge.isprintable()):
+        raise ValueError("A challenge must be one line of ASCII")
+    return challenge.strip()

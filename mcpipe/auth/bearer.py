@@ -1,5 +1,6 @@
 """Bearer tokens, with the challenges (RFC 6750) and metadata (RFC 9728) that OAuth clients need."""
 
+import contextvars
 import hashlib
 import hmac
 import urllib.parse
@@ -8,11 +9,15 @@ from typing import Protocol
 
 from mcpipe.auth.errors import AuthError
 from mcpipe.pipeline import tasks
-from mcpipe.pipeline.caller import HttpRequest, Identity, scope_set
+from mcpipe.pipeline.caller import HttpRequest, Identity, scope_set, seconds_left
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.protocol.model import present
+from mcpipe.routing.access import Policy
 
 _NOT_OURS = {"offline_access"}  # It concerns the client and the issuer alone.
+
+#: That of the server whose request is being authenticated, however a `BearerAuth` is wrapped.
+POLICY = contextvars.ContextVar[Policy]("mcpipe.policy")
 
 
 class TokenVerifier(Protocol):
@@ -44,8 +49,8 @@ def _digest(token: str) -> bytes:
 class BearerAuth:
     """Requires an `Authorization: Bearer` token that `verifier` accepts, with all of `scopes`.
 
-    `resource` is the endpoint's public URL. With it, the server publishes where to get a token. A
-    `JWTVerifier` supplies the defaults: its audience, if that is a URL, and its issuer.
+    With `resource`, the endpoint's public URL, and `authorization_servers`, the server publishes
+    where to get a token. A `JWTVerifier` supplies both: its audience and issuer, if they are URLs.
     """
 
     def __init__(
@@ -73,14 +78,17 @@ class BearerAuth:
             return
         if not _if_url(self.resource) or "#" in self.resource:
             raise ValueError(f"resource must be an http(s) URL with no fragment: {resource!r}")
+        if not servers and (issuer := _if_url(getattr(verifier, "issuer", None))):
+            servers = [issuer]
+        if not servers:  # MCP allows no metadata that names none.
+            return
         url = urllib.parse.urlsplit(self.resource)
         path = "/.well-known/oauth-protected-resource" + ("" if url.path == "/" else url.path)
-        issuer = _if_url(getattr(verifier, "issuer", None))
         self.metadata_path = urllib.parse.unquote(path)
         self._metadata_url = url._replace(path=path).geturl()
         self.metadata = present(
             resource=self.resource,
-            authorization_servers=servers or (issuer and [issuer]),
+            authorization_servers=servers,
             scopes_supported=sorted((scope_set(scopes_supported) | self.scopes) - _NOT_OURS)
             or None,
             bearer_methods_supported=["header"],
@@ -101,6 +109,10 @@ class BearerAuth:
             raise AuthError(401, self.challenge("invalid_token"), reason) from None
         if not isinstance(identity, Identity):
             raise AuthError(401, self.challenge("invalid_token"), "unknown token")
+        if not seconds_left(identity):
+            raise AuthError(401, self.challenge("invalid_token"), "the token has expired")
+        if self.scopes and not self.scopes <= POLICY.get(Policy()).expand(identity.scopes):
+            raise AuthError(403, self.challenge("insufficient_scope"), "a scope is missing")
         return identity
 
     def challenge(self, error: str | None = None, scopes: Iterable[str] = ()) -> str:

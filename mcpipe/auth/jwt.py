@@ -12,7 +12,7 @@ class JWTVerifier:
 
     Give one of `secret` (HS256), `public_key` (PEM; RS256 or ES256) and `jwks_url`, or none to
     find the keys through the issuer's metadata. Fetched keys are used for `key_ttl` seconds, and
-    beyond if the issuer is down. An unknown `kid` causes a fetch, once in `refetch_interval`.
+    beyond if the issuer is down. An unknown key causes a fetch, once in `refetch_interval`.
     """
 
     def __init__(
@@ -36,11 +36,10 @@ class JWTVerifier:
         self.issuer = issuer
         self.audience = audience
         self._leeway = leeway
-        self._keys: keys.Keys
         if secret is not None:
-            self._keys = keys.OneKey(keys.from_secret(secret))
+            self._keys = keys.Keys(keys.from_secret(secret))
         elif public_key is not None:
-            self._keys = keys.OneKey(keys.from_pem(public_key))
+            self._keys = keys.Keys(keys.from_pem(public_key))
         else:
             self._keys = keys.Published(issuer, jwks_url, key_ttl, refetch_interval)
 
@@ -63,5 +62,7 @@ class JWTVerifier:
             raise AuthError(401, reason="the token has neither sub nor client_id")
         if not isinstance(scopes, str | list) or not all(isinstance(s, str) for s in scopes):
             raise AuthError(401, reason="the token's scopes are neither a string nor a list")
+        if isinstance(scopes, str):  # Only a space separates them, and no other white space.
+            scopes = filter(None, scopes.split(" "))
         expires_at = float(claims["exp"] + self._leeway)
         return Identity(subject, scopes, issuer=self.issuer, expires_at=expires_at, claims=claims)

@@ -1,6 +1,7 @@
 """The keys that tokens are checked against: one that is given, or those an issuer publishes."""
 
 import contextlib
+import json
 import math
 import time
 import urllib.parse
@@ -15,7 +16,6 @@ from joserfc import errors, jwk, jws
 from mcpipe.auth.errors import AuthError
 from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.network import is_loopback
-from mcpipe.protocol import codec
 from mcpipe.protocol.errors import quoted
 
 _FETCH_SECONDS = 5
@@ -30,9 +30,17 @@ class _Registry(jws.JWSRegistry):
 
 @attrs.frozen
 class Key:
-    material: jwk.Key
+    material: jwk.Key = attrs.field(repr=False)
     algorithm: str
     kid: str | None = None
+
+    def has_signed(self, signed: jws.CompactSignature) -> bool:
+        header = signed.headers()
+        is_meant = self.kid is None or header.get("kid") in (None, self.kid)
+        if not is_meant or header.get("alg") != self.algorithm:
+            return False
+        registry = _Registry(algorithms=[self.algorithm], strict_check_header=False)
+        return jws.validate_compact(signed, self.material, registry=registry)
 
 
 def from_secret(secret: str | bytes) -> Key:
@@ -73,62 +81,57 @@ def _algorithm_for(public: object) -> str:
 
 
 class Keys:
-    async def _candidates(self, kid: object) -> list[Key]:
-        raise NotImplementedError
+    """A fixed set of keys."""
+
+    def __init__(self, *keys: Key) -> None:
+        self._keys = keys
 
     async def open(self, token: bytes) -> bytes:
         """Return the token's payload, if one of the keys signed it."""
         signed = jws.extract_compact(token, registry=_Registry())
-        for key in await self._candidates(signed.headers().get("kid")):
-            if key.algorithm == signed.headers().get("alg"):
-                registry = _Registry(algorithms=[key.algorithm], strict_check_header=False)
-                if jws.validate_compact(signed, key.material, registry=registry):
-                    return signed.payload
-        raise AuthError(401, reason="no known key has signed the token")
+        if not await self._vouch_for(signed):
+            raise AuthError(401, reason="no known key has signed the token")
+        return signed.payload
 
-
-@attrs.frozen
-class OneKey(Keys):
-    key: Key = attrs.field(repr=False)
-
-    async def _candidates(self, kid: object) -> list[Key]:
-        return [self.key]
+    async def _vouch_for(self, signed: jws.CompactSignature) -> bool:
+        return any(key.has_signed(signed) for key in self._keys)
 
 
 class Published(Keys):
+    """An issuer's keys, fetched again when they are old or none of them fits a token."""
+
     def __init__(self, issuer: str, url: str | None, ttl: float, refetch_interval: float) -> None:
+        super().__init__()
         _check_url(url or issuer)
         self._issuer = issuer
         self._url = url
         self._ttl = ttl
         self._refetch_interval = refetch_interval
-        self._keys: list[Key] = []
+        # Not trio's clock, which starts anew with each run: a verifier may outlive one.
         self._fetched_at = self._tried_at = -math.inf
         self._fetching = trio.Lock()
 
-    def _matching(self, kid: object) -> list[Key]:
-        return [key for key in self._keys if kid in (None, key.kid)]
-
-    async def _candidates(self, kid: object) -> list[Key]:
-        found = self._matching(kid)
-        if found and (time.monotonic() < self._fetched_at + self._ttl or self._fetching.locked()):
-            return found
+    async def _vouch_for(self, signed: jws.CompactSignature) -> bool:
+        keys, fits = self._keys, await super()._vouch_for(signed)
+        if fits and (time.monotonic() < self._fetched_at + self._ttl or self._fetching.locked()):
+            return True
         async with self._fetching:
-            interval = min(self._refetch_interval, math.inf if self._keys else _FIRST_RETRY_SECONDS)
-            known_by_now = not found and self._matching(kid)
-            if not known_by_now and time.monotonic() >= self._tried_at + interval:
+            interval = min(self._refetch_interval, math.inf if keys else _FIRST_RETRY_SECONDS)
+            if self._keys is keys and time.monotonic() >= self._tried_at + interval:
                 await self._refresh()
-        return self._matching(kid)
+        return fits if self._keys is keys else await super()._vouch_for(signed)
 
     async def _refresh(self) -> None:
         try:
             with trio.fail_after(_FETCH_SECONDS, shield=True):  # Other requests wait for it too.
                 document = await _get(self._url or await self._discover())
+            if not isinstance(document["keys"], list):
+                raise ValueError('"keys" is not a list')
             keys = []
             for published in document["keys"][:_MAX_KEYS]:
                 with contextlib.suppress(ValueError, KeyError, TypeError, errors.JoseError):
                     keys.append(_from_jwk(published))
-            self._keys, self._fetched_at = keys, time.monotonic()
+            self._keys, self._fetched_at = tuple(keys), time.monotonic()
             if not keys:
                 logger.warning("%s publishes no RS256 or ES256 key", self._issuer)
         except Exception as error:
@@ -176,4 +179,4 @@ async def _get(url: str) -> Any:
             async for chunk in chunks:
                 if len(body := body + chunk) > _MAX_DOCUMENT_BYTES:
                     raise ValueError(f"over {_MAX_DOCUMENT_BYTES} bytes")
-    return codec.decode(body)
+    return json.loads(body)

@@ -3,11 +3,12 @@
 import datetime
 import json
 import os
-from pathlib import Path
 
 import trio
 
 from mcpipe.middleware.on_call import CallEvent
+
+__all__ = ["AuditLog"]
 
 FORMAT_VERSION = 1
 
@@ -17,8 +18,8 @@ _MAX_NAME_CHARS = 200
 class AuditLog:
     """A callback for `OnCall`. The file is opened for each record, so it can be rotated."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.path.abspath(path)
         self._writers = trio.CapacityLimiter(1)
         self._append(b"")  # A log that cannot be written is found before the first call.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import fnmatch
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
@@ -18,8 +18,8 @@ from mcpipe.protocol.jsonrpc import Json
 from mcpipe.routing import names
 from mcpipe.routing.access import Guard, permits
 from mcpipe.routing.catalogue import Change, Entry, Source, Watcher
-from mcpipe.routing.methods import BY_METHOD, RESOURCES, TOOLS, Kind, Method, Route
-from mcpipe.routing.router import Router, Service
+from mcpipe.routing.methods import BY_METHOD, PROMPTS, RESOURCES, TOOLS, Kind, Method, Route
+from mcpipe.routing.router import Router, Service, capabilities_for
 
 OnCollision: TypeAlias = Literal["error", "skip", "replace"]
 
@@ -219,13 +219,14 @@ class Mount(Source, Watcher):
         inner = self.rules.inward(kind, name)
         if inner is None:
             return None
-        try:
+        found: Entry | None
+        if not permits(self._guard, request.identity) and any(_computing(self.view)):
+            # No provider runs, and no backend starts, for a caller who is kept out.
+            known = self.view.resource_at(inner) if kind is RESOURCES else None
+            found = known or Entry(kind, inner, {}, guessed=True)
+        else:
             async with self.child.lifespan:
                 found = await self.view.resolve(kind, inner, self.view.entered(request))
-        except McpError:
-            if self._guard is None or permits(self._guard, request.identity):
-                raise
-            return Entry(kind, name, {}, via=self, inner=inner, guard=self._guard)
         if found and found.guessed and self.rules.prefix and inner == name:
             return None  # No prefix says that it is meant for this child.
         entry = found and self._lift(found, inner)
@@ -269,7 +270,17 @@ class Mount(Source, Watcher):
         return {**result, "cacheScope": "private"} if self._guard else result
 
     async def capabilities(self, request: Request) -> Json:
+        is_kept_out = not permits(self._guard, request.identity)
+        if is_kept_out and any(source.remote for source in _computing(self.view)):
+            # It may have any of these, for a session that comes back with a better token.
+            return capabilities_for(TOOLS) | capabilities_for(PROMPTS) | capabilities_for(RESOURCES)
         return await self.view.capabilities(self.view.entered(request))
+
+
+def _computing(router: Router) -> Iterator[Source]:
+    """Yield the providers and backends of a server, and of every server below it."""
+    for source in router.sources:
+        yield from _computing(source.view) if isinstance(source, Mount) else [source]
 
 
 class _Announcements(Watcher):
@@ -279,6 +290,7 @@ class _Announcements(Watcher):
         self._mount = mount
 
     def announced(self, change: Change) -> None:
+        self._mount.view.revision += 1  # The child's own middleware sees the copy.
         self._mount.announced(change)
 
 

@@ -10,19 +10,21 @@ import attrs
 
 from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.lifespan import Lifespan
-from mcpipe.pipeline.request import Request, Result
+from mcpipe.pipeline.request import Middleware, Request, Result
 from mcpipe.protocol.errors import UNAVAILABLE, Forbidden, McpError, ToolError, quoted
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.routing import names
-from mcpipe.routing.access import Policy, permits
+from mcpipe.routing.access import JUDGED, Policy, check_as_judged, permits
 from mcpipe.routing.catalogue import Catalogue, Entry, Source
-from mcpipe.routing.methods import CORE, METHODS, RESOURCES, TEMPLATES, Kind, Method, Route
+from mcpipe.routing.methods import CORE, METHODS, RESOURCES, TEMPLATES, TOOLS, Kind, Method, Route
 
 # Serves a method on this server. It gets the request's target; a listing has none.
 Responder: TypeAlias = Callable[[Request, Any], Awaitable[Result]]
 
 #: A list under this key of `Request.state` gets (request, source, error) for each failed share.
 LEFT_OUT = "mcpipe.left_out"
+#: A dict under this key holds what sources have answered, for as long as that can be relied on.
+LOOKED_UP = "mcpipe.looked_up"
 
 _CACHE_HINTS = {"ttlMs", "cacheScope"}
 _FLAGS = {
@@ -38,6 +40,7 @@ class Service(Protocol):
     name: str
     catalogue: Router
     lifespan: Lifespan
+    middleware: tuple[Middleware, ...]
 
     def __call__(self, request: Request) -> Awaitable[Result]: ...
 
@@ -111,6 +114,8 @@ class Router(Catalogue):
     def _serve(
         self, method: Method, route: Route, entry: Entry, request: Request
     ) -> Awaitable[Result]:
+        if JUDGED in request.state and entry.kind is TOOLS:
+            check_as_judged(entry.definition, request)
         if entry.via is not None:
             return entry.via.forward(method, route, entry, request)
         if (responder := self.responders.get(method.name)) is None:
@@ -142,10 +147,14 @@ class Router(Catalogue):
         """Look a name up, whatever its scopes: in the catalogue, then in templates and sources."""
         if entry := self._held[kind].get(name):
             return entry
-        # Remembered, so that what a gate judged is what runs.
+        # The edge, a parent and a gate look before all middleware has run, and the application's
+        # own may yet change what a provider answers.
+        looked_up = request.state.setdefault(LOOKED_UP, {})
+        if not all(getattr(layer, "transparent", False) for layer in self.owner.middleware):
+            looked_up.clear()
         memo = (self, kind, name, request.identity)
-        if memo not in request.state:
-            request.state[memo] = await self._search(kind, name, request)
+        if memo not in looked_up:
+            looked_up[memo] = request.state[memo] = await self._search(kind, name, request)
         found: Entry | None = request.state[memo]
         return found
 
@@ -205,6 +214,7 @@ class Router(Catalogue):
         try:
             return await source.listing(method, request)
         except Exception as error:  # One failing child must not take the others' entries with it.
+            request.peer.no_cache()
             request.state.get(LEFT_OUT, []).append((request, source, error))
             expected = isinstance(error, McpError | ToolError)
             down = isinstance(error, McpError) and error.code == UNAVAILABLE  # Already reported.
