@@ -5,9 +5,8 @@ messages, so that each side notices if the other has gone.
 """
 
 import contextlib
+import math
 import secrets
-from collections.abc import Awaitable, Callable
-from typing import TypeAlias
 
 import attrs
 import trio
@@ -15,14 +14,15 @@ import trio
 from mcpipe.edge.channel import Channel, Replica
 from mcpipe.edge.endpoint import Endpoint
 from mcpipe.edge.exchange import Exchange
+from mcpipe.edge.hub import Listener
 from mcpipe.pipeline.caller import HttpRequest, Identity
 from mcpipe.pipeline.request import Result
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import jsonrpc
 from mcpipe.protocol.errors import UNAVAILABLE, McpError
 from mcpipe.protocol.jsonrpc import Call, Json, Reply
-
-Send: TypeAlias = Callable[[str, Json, str], Awaitable[bool]]
+from mcpipe.transports.replica_changes import routers
+from mcpipe.transports.replica_mail import DELIVERY_SECONDS, Mail
 
 _BEAT_SECONDS = 2
 _MAX_UNREAD = 10_000
@@ -31,11 +31,11 @@ _MAX_UNREAD = 10_000
 class _Forwarded(Channel):
     """The client of another replica."""
 
-    def __init__(self, message: Json, replica: Replica, send: Send) -> None:
+    def __init__(self, message: Json, replica: Replica, mail: Mail) -> None:
         self.exchange, self.replica = Exchange(), replica
         self.identity = message["identity"] and Identity(**message["identity"])
         self.http = message["http"] and HttpRequest(*message["http"])
-        self._round, self._origin, self._send = message["round"], message["from"], send
+        self._round, self._origin, self._mail = message["round"], message["from"], mail
         self._events: list[str] = []
         self._sending = trio.Lock()
 
@@ -46,7 +46,7 @@ class _Forwarded(Channel):
         async with self._sending:
             events, self._events = self._events, []
             fields = {"round": self._round, "events": events, "reply": reply}
-            if not await self._send("events", fields, self._origin):
+            if not await self._mail.deliver("events", fields, self._origin):
                 self.close()
 
     def close(self) -> None:
@@ -60,14 +60,16 @@ class _Forwarded(Channel):
 
 class Rounds:
     def __init__(
-        self, endpoint: Endpoint, replica: Replica, send: Send, nursery: trio.Nursery
+        self, endpoint: Endpoint, replica: Replica, mail: Mail, nursery: trio.Nursery
     ) -> None:
         self._endpoint = endpoint
         self._replica = replica
-        self._send = send
+        self._mail = mail
         self._nursery = nursery
         self._awaited: dict[str, trio.MemorySendChannel[Json]] = {}
         self._served: dict[str, _Forwarded] = {}
+        self._deadline = -math.inf
+        mail.readers |= dict.fromkeys(("round", "abandon", "events"), self._read)
 
     async def forward(self, call: Call, channel: Channel, holder: str) -> Result:
         token, who, http = secrets.token_hex(8), channel.identity, channel.http
@@ -80,14 +82,14 @@ class Rounds:
         self._awaited[token], inbox = trio.open_memory_channel[Json](_MAX_UNREAD)
         reply = None
         try:
-            if await self._send("round", fields, holder):
+            if await self._mail.deliver("round", fields, holder):
                 reply = await self._relay(inbox, channel)
         finally:
             del self._awaited[token]
             if reply is None:
-                self._nursery.start_soon(self._send, "abandon", {"round": token}, holder)
+                self._nursery.start_soon(self._mail.deliver, "abandon", {"round": token}, holder)
         if reply is None:
-            why = self._replica.isolation or "it has stopped"
+            why = self._mail.excuse
             problem = f"The backend's call is held by another worker, and {why}. Start it again."
             raise McpError(UNAVAILABLE, problem)
         if isinstance(reply.outcome, McpError):
@@ -96,7 +98,7 @@ class Rounds:
 
     async def _relay(self, inbox: trio.MemoryReceiveChannel[Json], to: Channel) -> Reply | None:
         while True:
-            with trio.move_on_after(3 * _BEAT_SECONDS) as patience:
+            with trio.move_on_after(_BEAT_SECONDS + DELIVERY_SECONDS) as patience:
                 message = await inbox.receive()
             if patience.cancelled_caught:
                 return None
@@ -108,10 +110,10 @@ class Rounds:
                 reply = jsonrpc.parse(message["reply"].encode(), depth, 1)
                 return reply if isinstance(reply, Reply) else None
 
-    def receive(self, message: Json) -> None:
+    def _read(self, message: Json) -> None:
         token, kind = message["round"], message["kind"]
         if kind == "round":
-            self._served[token] = _Forwarded(message, self._replica, self._send)
+            self._served[token] = _Forwarded(message, self._replica, self._mail)
             self._nursery.start_soon(self._serve, token, *message["call"])
         elif kind == "abandon" and token in self._served:
             self._served[token].close()
@@ -130,8 +132,17 @@ class Rounds:
         finally:
             del self._served[token]
 
+    async def notice_draining(self) -> None:
+        async for _ in Listener(self._endpoint.hub, None, ()):  # It hears nothing but the end.
+            pass
+        self._deadline = trio.current_time() + self._endpoint.settings.limits.drain_timeout
+
     async def finish(self) -> None:
-        """At shutdown: the host knows nothing of these rounds, so wait for them here."""
-        with trio.move_on_after(self._endpoint.settings.limits.drain_timeout):
-            while self._served:
+        """Wait for the calls that the host knows nothing of: their rounds come through others."""
+        with trio.move_on_at(self._deadline):
+            while self._served or any(
+                getattr(source, "parked", 0)
+                for router in routers(self._endpoint)
+                for source in router.sources
+            ):
                 await trio.sleep(0.05)

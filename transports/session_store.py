@@ -1,5 +1,6 @@
 """The hooks that issue, check and end the ids of legacy HTTP sessions."""
 
+import math
 import secrets
 import time
 from collections.abc import Mapping
@@ -8,10 +9,10 @@ from typing import Any
 import attrs
 
 from mcpipe.edge.settings import Settings
-from mcpipe.pipeline.peer import QUESTIONS
 from mcpipe.protocol import codec
 
-_ASKED = set(QUESTIONS.values())
+#: All that mcpipe itself reads of a client's capabilities.
+_ESSENTIAL = {"elicitation": ("form", "url"), "sampling": ("tools", "context"), "roots": ()}
 _ROOMY_BYTES = 1200  # Sealed, this still fits the header buffers of common proxies.
 
 
@@ -62,6 +63,8 @@ class SignedSessions(SessionStore):
     shared = True
 
     def __init__(self, lifetime: float = 24 * 3600) -> None:
+        if not 0 < lifetime < math.inf:
+            raise ValueError(f"A session's lifetime is a number of seconds above 0, not {lifetime}")
         self.lifetime = lifetime
 
     def attach(self, settings: Settings) -> None:
@@ -71,16 +74,23 @@ class SignedSessions(SessionStore):
     async def generate(self, record: SessionRecord) -> str:
         capabilities, info = record.capabilities, record.client_info
         if len(codec.encode([capabilities, info])) > _ROOMY_BYTES:
-            capabilities = {name: capabilities[name] for name in capabilities.keys() & _ASKED}
             info = info and {key: str(info.get(key, ""))[:100] for key in ("name", "version")}
+        if len(codec.encode([capabilities, info])) > _ROOMY_BYTES:
+            capabilities = {
+                name: {feature: {} for feature in features if feature in capabilities[name]}
+                for name, features in _ESSENTIAL.items()
+                if isinstance(capabilities.get(name), dict)
+            }
         fields = [1, time.time() + self.lifetime, record.version, capabilities, info, record.owner]
         return self._seal.close(codec.encode(fields), self._binding)
 
     async def validate(self, session_id: str, held: SessionRecord | None) -> SessionRecord | None:
         if (data := self._seal.open(session_id, self._binding)) is None:
             return None
-        form, expires, *fields = codec.decode(data)
-        return SessionRecord(*fields) if form == 1 and time.time() < expires else None
+        match codec.decode(data):
+            case [1, expires, *fields] if time.time() < expires:
+                return SessionRecord(*fields[:4])
+        return None
 
     async def terminate(self, session_id: str) -> bool:
         return False

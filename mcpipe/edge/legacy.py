@@ -1,5 +1,6 @@
 """The era of `initialize`: a session remembers the client, and a question is a request to it."""
 
+import re
 import secrets
 from typing import Any
 
@@ -7,17 +8,30 @@ import trio
 
 from mcpipe.edge import downgrade
 from mcpipe.edge.adapter import Adapter, string_param
-from mcpipe.edge.channel import LOG_LEVEL, SUBSCRIBED, Session
+from mcpipe.edge.channel import LOG_LEVEL, SUBSCRIBED, Replica, Session
 from mcpipe.edge.modern import unsupported
 from mcpipe.pipeline.request import Result
+from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import errors, versions
 from mcpipe.protocol.errors import INVALID_PARAMS, AnswerTimeout, Malformed, McpError, ToolError
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.protocol.types import LOG_LEVELS
 from mcpipe.routing.methods import METHODS
 
+#: How long a question waits while the replicas cannot reach each other.
+OUTAGE_SECONDS = 5
+
+_POLL_SECONDS = 0.25
+_QUESTION_ID = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}")
 _MODERN_ONLY = ("server/discover", "subscriptions/listen")
+_NOTED = ("resources/subscribe", "resources/unsubscribe", "logging/setLevel")
 _MAX_REMEMBERED_BYTES = 16 * 1024  # Of what a client says about itself, which its session keeps.
+
+
+def asker_of(question_id: object) -> str | None:
+    """Return the id of the replica that asked a question."""
+    found = isinstance(question_id, str) and _QUESTION_ID.fullmatch(question_id)
+    return found[1] if found else None
 
 
 class Legacy(Adapter):
@@ -26,6 +40,12 @@ class Legacy(Adapter):
     @property
     def log_level(self) -> str | None:  # type: ignore[override]
         return self._session.log_level if self._session else None
+
+    @property
+    def _replica(self) -> Replica | None:
+        """This process, if the session's next message may reach another."""
+        shared = self.channel.roaming and self._session and self._session.id
+        return self.channel.replica if shared else None
 
     async def serve(self) -> Result:
         call, channel = self.call, self.channel
@@ -45,6 +65,8 @@ class Legacy(Adapter):
         self.capabilities = session.capabilities
         self.session_state = session.state if session.id else None
         request = self._request(call.params, session.client_info, session.id)
+        if call.method in _NOTED and self._replica and (why := self._replica.isolation):
+            raise McpError(errors.UNAVAILABLE, f"The other workers cannot be told: {why}")
         if call.method == "resources/subscribe":
             result = await self._subscribe(request, session.listener)
             await self._note(SUBSCRIBED + call.params["uri"], "yes")
@@ -63,9 +85,8 @@ class Legacy(Adapter):
         return result
 
     async def _note(self, key: str, value: str | None) -> None:
-        channel = self.channel
-        if channel.roaming and channel.replica and self._session and self._session.id:
-            await channel.replica.note(self._session.id, key, value)
+        if self._replica and self._session:
+            await self._replica.note(str(self._session.id), key, value)
 
     async def _initialize(self) -> Result:
         channel, params = self.channel, self.call.params
@@ -119,23 +140,41 @@ class Legacy(Adapter):
         if not self.channel.two_way:
             problem = "The client cannot be asked: it accepts no event stream and has none open"
             raise errors.MissingCapability({}, problem)
-        if self.channel.roaming and self.channel.replica and self.channel.replica.isolation:
-            problem = (
-                f"The client's answer might reach another worker: {self.channel.replica.isolation}"
-            )
-            raise errors.MissingCapability({}, problem)
         params = downgrade.question(self._session.version, method, params)
+        if (replica := self._replica) is None:
+            return await self._put(secrets.token_hex(8), method, params)
+        await _linked(replica)
+        async with background() as nursery:
+            nursery.start_soon(_stay_linked, replica)
+            return await self._put(f"{replica.id}-{secrets.token_hex(8)}", method, params)
+
+    async def _put(self, question_id: str, method: str, params: Json) -> Json:
         timeout = self.settings.limits.answer_timeout
-        # A random id: another replica may be asking on the same session.
         with trio.move_on_after(timeout):
             try:
-                with self.channel.exchange.open(self.channel, secrets.token_hex(8)) as pending:
+                with self.channel.exchange.open(self.channel, question_id) as pending:
                     await pending.send(method, params)
                     answer: Any = await pending.next()
                     return dict(answer)
             except McpError as error:
                 raise ToolError(f"The client did not answer: {error.message}") from error
         raise AnswerTimeout(f"The question timed out after {timeout:g} s (answer_timeout)")
+
+
+async def _linked(replica: Replica) -> None:
+    """Wait out a short outage. After a long one, an answer may never arrive."""
+    deadline = trio.current_time() + OUTAGE_SECONDS
+    while why := replica.isolation:
+        if not replica.has_cluster or trio.current_time() > deadline:
+            problem = f"The client's answer might reach another worker: {why}"
+            raise errors.MissingCapability({}, problem)
+        await trio.sleep(_POLL_SECONDS)
+
+
+async def _stay_linked(replica: Replica) -> None:
+    while True:
+        await trio.sleep(_POLL_SECONDS)
+        await _linked(replica)
 
 
 def _without_streams(capabilities: Json) -> Json:

@@ -59,6 +59,11 @@ class Backend(Source):
     def __str__(self) -> str:
         return f"the backend {self.name!r}"
 
+    @property
+    def parked(self) -> int:
+        """How many calls are open on a legacy backend. A replica that drains waits for them."""
+        return len(self._parking.calls) if self._upstreams else 0
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Connect in the background, so that a backend that is down holds nothing up."""

@@ -165,7 +165,7 @@ class Parking:
         self.max_parked = max_parked
         self.asking: set[_Call] = set()
         self._nursery = nursery
-        self._calls: dict[str, _Call] = {}
+        self.calls: dict[str, _Call] = {}
 
     async def send(self, send: Handler, request: Request, caller: Caller) -> Result:
         """Start the call or, in a later round, pick it up again."""
@@ -176,9 +176,9 @@ class Parking:
 
         token = await caller.once("call", name)
         if token == new:
-            self._calls[token] = _Call(self, caller.caller)
+            self.calls[token] = _Call(self, caller.caller)
             self._nursery.start_soon(self._run, token, send, request)
-        call = self._calls.get(token)
+        call = self.calls.get(token)
         if call is None or call.attended:
             raise McpError(
                 UNAVAILABLE,
@@ -197,11 +197,11 @@ class Parking:
                 caller.pin()
                 call.scope.relative_deadline = self.limits.answer_timeout
             else:
-                self._calls.pop(token, None)
+                self.calls.pop(token, None)
                 call.scope.cancel()
 
     async def _run(self, token: str, send: Handler, request: Request) -> None:
-        if (call := self._calls.get(token)) is None:
+        if (call := self.calls.get(token)) is None:
             return
         try:
             with call.scope:
@@ -212,7 +212,7 @@ class Parking:
                 call.moved.unpark_all()
                 await trio.sleep_forever()  # Until the caller has collected the outcome.
         finally:
-            self._calls.pop(token, None)
+            self.calls.pop(token, None)
             self.asking.discard(call)
             if call.outcome is None:
                 call.outcome = McpError(UNAVAILABLE, "The proxy is shutting down")

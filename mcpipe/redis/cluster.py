@@ -28,6 +28,9 @@ class Redis:
     def _key(self, name: str) -> str:
         return f"{self._prefix}:v1:{self._server}:{name}"
 
+    def _channel(self, name: str) -> str:
+        return self._key(f"replica:{self._link.database}:{name}")  # Databases share channels.
+
     @property
     def is_up(self) -> bool:
         return self._link.client is not None
@@ -45,13 +48,16 @@ class Redis:
             if not seal.configured:  # Put back after a restart of Redis, by whoever is first.
                 await redis.setnx(self._key("secret"), seal.fallback.hex())
                 seal.fallback = bytes.fromhex(await redis.get(self._key("secret")))
-            if tried.is_set():
+
+        def settled() -> None:
+            if tried.is_set() and self.is_up:
                 back()
+            tried.set()
 
         try:
             async with background() as nursery:
-                channels = [self._key(f"replica:{me}"), self._key("replica:all")]
-                nursery.start_soon(self._link.run, channels, receive, greet, tried)
+                channels = [self._channel(me), self._channel("all")]
+                nursery.start_soon(self._link.run, channels, receive, greet, settled)
                 await tried.wait()
                 if not seal.configured:
                     self._check_fallback()
@@ -66,7 +72,7 @@ class Redis:
         logger.warning("MCPIPE_SECRET is not set, so the replicas keep their secret in Redis")
 
     async def send(self, message: str, to: str | None) -> bool:
-        channel = self._key(f"replica:{to or 'all'}")
+        channel = self._channel(to or "all")
         try:
             return bool(await self._link.call(lambda redis: redis.publish(channel, message)))
         except ConnectionError:

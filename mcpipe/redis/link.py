@@ -1,10 +1,11 @@
 """A connection to Redis that is watched, and made anew whenever it fails.
 
 coredis lets a subscription end in silence, hangs on a frozen server, and loses a pooled connection
-to each cancelled read. So every call has a deadline, one that fails drops the whole client, and an
-echo through our own channel proves that messages still arrive.
+to each cancelled read. So every call has a deadline, one that gets no reply drops the whole client,
+and an echo through our own channel proves that messages still arrive.
 """
 
+import math
 import urllib.parse
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -17,16 +18,19 @@ from mcpipe.pipeline.tasks import background
 
 try:
     import coredis
+    from coredis.exceptions import ReadOnlyError, ResponseError
     from coredis.retry import NoRetryPolicy
 except ImportError as error:
     raise ImportError("Redis needs the extra mcpipe[redis]") from error
 
 T = TypeVar("T")
 
-_CALL_SECONDS = 1
+# A call's time is counted in ticks, so that a busy process does not blame Redis for its own delay.
+_TICK_SECONDS, _CALL_TICKS = 0.1, 15
 _CONNECT_SECONDS = 3
 _ECHO_SECONDS = 2
 _RETRY_SECONDS = 0.25
+_QUIET_SECONDS = 60
 _ECHO = "echo"
 
 
@@ -36,36 +40,54 @@ class Link:
         if parts.scheme not in ("redis", "rediss", "unix"):
             raise ValueError("A Redis URL starts with redis://, rediss:// or unix://")
         self._url = url
+        in_path = "" if parts.scheme == "unix" else parts.path.strip("/")
+        self.database = dict(urllib.parse.parse_qsl(parts.query)).get("db") or in_path or "0"
         self.shown = parts.netloc.rpartition("@")[2] or parts.path  # Without the password.
         self.problem: str | None = None
         self.client: Any = None
         self._scope = trio.CancelScope()
+        self._calls: dict[trio.CancelScope, int] = {}  # The tick at which each is too late.
+        self._tick = 0
+        self._quiet_until = -math.inf
 
     async def call(self, command: Callable[[Any], Awaitable[T]]) -> T:
         """Run `command(client)`, or raise ConnectionError: at once while Redis is down."""
         if (client := self.client) is None:
             raise ConnectionError("Redis is out of reach")
+        scope = trio.CancelScope(shield=True)
+        self._calls[scope] = self._tick + _CALL_TICKS
         try:
-            with trio.fail_after(_CALL_SECONDS, shield=True):
+            with scope:
                 return await command(client)
         except Exception as error:
+            # Out of memory, it still passes messages. Read-only, it has been replaced by another.
+            if isinstance(error, ResponseError) and not isinstance(error, ReadOnlyError):
+                if trio.current_time() > self._quiet_until:
+                    self._quiet_until = trio.current_time() + _QUIET_SECONDS
+                    logger.warning("Redis at %s refuses commands: %s", self.shown, error)
+                raise ConnectionError("Redis refused the command") from error
             if self.client is client:
                 self._down(error)
                 self._scope.cancel()
-            raise ConnectionError("Redis is out of reach") from error
+        finally:
+            del self._calls[scope]
+        raise ConnectionError("Redis is out of reach")
 
     async def run(
         self,
         channels: list[str],
         receive: Callable[[str], None],
         greet: Callable[[Any], Awaitable[None]],
-        tried: trio.Event,
+        settled: Callable[[], None],
     ) -> None:
-        """Stay subscribed to `channels`, of which the first is ours alone."""
+        """Stay subscribed to `channels`, of which the first is ours alone.
+
+        `settled` is called whenever an attempt has succeeded or failed.
+        """
         while True:
             try:
                 with trio.move_on_after(_CONNECT_SECONDS) as self._scope:
-                    await self._stay_connected(channels, receive, greet, tried)
+                    await self._stay_connected(channels, receive, greet, settled)
                 self._down(TimeoutError("no answer in time"))
             except failures.FAILURES as error:
                 # Cancelled, coredis fails to clean up and raises that too. So raise it afresh.
@@ -73,7 +95,9 @@ class Link:
                 self._down(error)
             finally:
                 self.client = None
-            tried.set()
+                for call in self._calls:
+                    call.cancel()
+            settled()
             await trio.sleep(_RETRY_SECONDS)
 
     def _down(self, error: BaseException) -> None:
@@ -88,22 +112,34 @@ class Link:
         channels: list[str],
         receive: Callable[[str], None],
         greet: Callable[[Any], Awaitable[None]],
-        tried: trio.Event,
+        settled: Callable[[], None],
     ) -> None:
         once = NoRetryPolicy()
         client = coredis.Redis.from_url(self._url, decode_responses=True, retry_policy=once)
         subscription = client.pubsub(channels=channels, retry_policy=once)
         async with client, subscription, background() as nursery:
             await greet(client)
-            if self.problem:
-                logger.warning("Redis at %s is back", self.shown)
-            self.client, self.problem = client, None
-            tried.set()
             nursery.start_soon(self._echo, client, channels[0])
+            nursery.start_soon(self._watch_calls)
+            is_up = False
             async for message in subscription:
+                if message["type"] != "message":
+                    continue
                 self._scope.relative_deadline = 3 * _ECHO_SECONDS
-                if message["type"] == "message" and message["data"] != _ECHO:
+                if not is_up:
+                    if self.problem:
+                        logger.warning("Redis at %s is back", self.shown)
+                    self.client, self.problem, is_up = client, None, True
+                    settled()
+                if message["data"] != _ECHO:
                     receive(str(message["data"]))
+
+    async def _watch_calls(self) -> None:
+        while self._tick <= next(iter(self._calls.values()), math.inf):
+            await trio.sleep(_TICK_SECONDS)
+            self._tick += 1
+        self.client = None
+        self._scope.cancel()
 
     async def _echo(self, client: Any, channel: str) -> None:
         while True:
