@@ -26,12 +26,12 @@ MODULES = {
 }
 HEAD = """# Reference
 
-Every public name, with its parameters. A program that uses only these keeps working in later releases.
-Anything else, whatever its spelling, is private. `python -m tests.reference` writes this page, and a
-test fails when the code no longer matches it.
+Every public name, with its parameters. A program that uses only these keeps working in later
+releases. Anything else, whatever its spelling, is private. `python -m tests.reference` writes this
+page, and a test fails when the code no longer matches it.
 
-A value's parameters are also its attributes. Those that take `extra`, which holds the fields that mcpipe
-does not know, convert to and from MCP's JSON with `to_wire()` and `from_wire(wire)`.
+A value's parameters are also its attributes. Those that take `extra`, which holds the fields that
+mcpipe does not know, convert to and from MCP's JSON with `to_wire()` and `from_wire(wire)`.
 """
 #: Members that other parts of mcpipe need, and that are no promise to users.
 INTERNAL = {"attach", "note", "on_unsubscribe", "outward", "pin", "from_wire", "to_wire"}

@@ -8,7 +8,7 @@ import threading
 import helpdesk
 import pytest
 
-from mcpipe import Identity
+from mcpipe import Identity, McpError
 from mcpipe.auth import BearerAuth, StaticTokens
 from mcpipe.errors import HttpStatusError
 
@@ -51,7 +51,7 @@ async def test_a_token_decides_what_is_allowed(mcp_client, server):
     app = server.asgi(auth=BearerAuth(StaticTokens({"sams-token": STAFF})))
     async with mcp_client(app, headers={"Authorization": "Bearer sams-token"}) as client:
         assert "tickets_delete" not in [tool.name for tool in await client.list_tools()]
-        with pytest.raises(HttpStatusError, match="403"):
+        with pytest.raises(McpError, match="Insufficient scope"):
             await client.call_tool("tickets_delete", {"id": 1})
     with pytest.raises(HttpStatusError, match="401"):
         async with mcp_client(app):

@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks` compares mcpipe with its peers in one run."""

@@ -1,0 +1,17 @@
+"""The official Python SDK, with JSON replies and no request logging."""
+
+from mcp.server import MCPServer
+
+server = MCPServer("bench", log_level="WARNING")
+
+
+@server.tool()
+async def add(a: int, b: int) -> int:
+    """Add two integers."""
+    return a + b
+
+
+if __name__ == "__main__":
+    server.run()
+else:
+    app = server.streamable_http_app(json_response=True)
