@@ -1,0 +1,1 @@
+"""Long runs on loopback that check every reply: `python -m benchmarks.soak`."""

@@ -1,0 +1,45 @@
+"""Runs one soak, or all of them. Any miss ends it with status 1."""
+
+import click
+import trio
+
+from benchmarks.soak import calls, replicas, streams
+from benchmarks.soak.wires import Miss
+
+
+def _size(flag: str, name: str, default: int, most: int, text: str):
+    kind = click.IntRange(1, most)
+    return click.option(flag, name, default=default, show_default=True, type=kind, help=text)
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(["streams", "calls", "replicas"]))
+@_size("--streams", "stream_count", 5000, 9000, "streams: how many of each kind.")
+@_size("--calls", "call_count", 500_000, 10**7, "calls: how many.")
+@_size("--restarts", "restarts", 10, 1000, "replicas: how often each process is restarted.")
+@_size("--between", "between", 1000, 10**6, "replicas: calls between two restarts.")
+@click.option(
+    "-k", "--worker-class", default="asyncio", type=click.Choice(["asyncio", "trio", "uvicorn"])
+)
+def main(
+    names: tuple[str, ...],
+    stream_count: int,
+    call_count: int,
+    restarts: int,
+    between: int,
+    worker_class: str,
+) -> None:
+    soaks = {
+        "streams": lambda: streams.run(worker_class, stream_count),
+        "calls": lambda: calls.run(worker_class, call_count),
+        "replicas": lambda: replicas.run(worker_class, restarts, between),
+    }
+    for name in names or soaks:
+        try:
+            trio.run(soaks[name])
+        except Miss as miss:
+            raise click.ClickException(f"{name}: {miss}") from None
+
+
+if __name__ == "__main__":
+    main()
