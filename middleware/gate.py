@@ -135,7 +135,9 @@ def _masked(error: BaseException) -> ToolError:
 
 
 def _result(reply: str | ToolResult | Result) -> Result:
-    return ToolError(reply).to_result() if isinstance(reply, str) else dict(codec.plain(reply))
+    if isinstance(reply, str):
+        return ToolError(reply).to_result()
+    return dict(codec.plain(reply.to_wire() if isinstance(reply, ToolResult) else reply))
 
 
 def confirm_destructive(request: Request, tool: ToolInfo, arguments: Json) -> Confirm | None:
