@@ -66,6 +66,7 @@ async def run(worker_class: str, rounds: int, calls: int) -> None:
             load.limit = 0
         load.verify()
         print(f"Redis was killed, and each replica restarted, {rounds} times meanwhile")
+        print(f"{Http.resent} requests met a replica as it stopped, got a 502, and were sent again")
 
 
 async def _restart(process: Process, load: Load, *, crash: bool) -> None:

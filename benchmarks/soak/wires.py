@@ -21,6 +21,9 @@ class Miss(Exception):
 class Http:
     """One HTTP/1.1 connection, opened again if the server closes it between requests."""
 
+    #: Requests sent again after a 502: a replica that stops drops those it has not begun to read.
+    resent = 0
+
     def __init__(self, port: int, user: int = 0) -> None:
         self.headers = {"authorization": f"Bearer t{user}"}
         self._port = port
@@ -32,6 +35,18 @@ class Http:
             await self._stream.aclose()
 
     async def send(self, body: Json | None, method: str = "POST", **extra: str) -> None:
+        response = await self._send(body, method, extra)
+        if response.status_code == 502:  # Had it run after all, the ledger would show it twice.
+            Http.resent += 1
+            response = await self._send(body, method, extra)
+        if response.status_code >= 300:
+            raise Miss(f"HTTP {response.status_code}: {(await self._next()).data[:200].decode()!r}")
+        received = dict(response.headers)
+        self._is_stream = received.get(b"content-type") == b"text/event-stream"
+        if session := received.get(b"mcp-session-id"):
+            self.headers["mcp-session-id"] = session.decode()
+
+    async def _send(self, body: Json | None, method: str, extra: dict[str, str]) -> h11.Response:
         if self._stream and self._h11.their_state is h11.DONE:
             self._h11.start_next_cycle()
         else:
@@ -50,13 +65,7 @@ class Http:
         head = h11.Request(method=method, target="/mcp", headers=list(headers.items()))
         events = (head, h11.Data(data), h11.EndOfMessage())
         await self._stream.send_all(b"".join(map(self._h11.send, events)))
-        response = await self._next()
-        if response.status_code >= 300:
-            raise Miss(f"HTTP {response.status_code}: {(await self._next()).data[:200].decode()!r}")
-        received = dict(response.headers)
-        self._is_stream = received.get(b"content-type") == b"text/event-stream"
-        if session := received.get(b"mcp-session-id"):
-            self.headers["mcp-session-id"] = session.decode()
+        return await self._next()
 
     async def _next(self) -> Any:
         while (event := self._h11.next_event()) is h11.NEED_DATA:
