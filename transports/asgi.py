@@ -10,7 +10,7 @@ import trio
 from mcpipe.edge.endpoint import open_endpoint
 from mcpipe.edge.settings import Settings
 from mcpipe.pipeline import failures
-from mcpipe.pipeline.lifespan import Lifespan
+from mcpipe.pipeline.lifespan import OUTLASTS_RUN, Lifespan
 from mcpipe.protocol.errors import INTERNAL_ERROR
 from mcpipe.routing.router import Service
 from mcpipe.transports import bridge, streamable, websocket
@@ -30,6 +30,9 @@ from mcpipe.transports.http_origin import OriginCheck
 from mcpipe.transports.replica import Cluster
 from mcpipe.transports.session_store import SessionStore
 from mcpipe.transports.site import Site, open_site
+
+_PROBES = ("/healthz", "/readyz")
+_PUBLIC = [(b"access-control-allow-origin", b"*"), (b"access-control-allow-headers", b"*")]
 
 
 class AppOptions(TypedDict, total=False):
@@ -73,6 +76,15 @@ class App:
         )
         self._life = Lifespan(service.name, self._running, 2 * settings.limits.drain_timeout)
         self._keeps_itself = False
+        self._guard_hypercorn()
+
+    def _guard_hypercorn(self) -> None:
+        """Both when made and when started, as an app may be made first or get no lifespan."""
+        if "hypercorn.protocol" in sys.modules:
+            from mcpipe.transports import hypercorn_guard
+
+            hypercorn_guard.install()
+            hypercorn_guard.apps.add(self)
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[Site]:
@@ -89,11 +101,7 @@ class App:
                 replicated=self.replicated or store.shared or cluster is not None,
             ) as site,
         ):
-            if "hypercorn.protocol" in sys.modules:
-                from mcpipe.transports import hypercorn_guard
-
-                hypercorn_guard.install()
-                hypercorn_guard.apps.add(self)
+            self._guard_hypercorn()
             with bridge.on_host_shutdown(self.drain):
                 yield site
 
@@ -111,10 +119,12 @@ class App:
         finally:
             await guest.run(self._life.__aexit__)
 
-    def drain(self) -> None:
+    def drain(self, *, at_once: bool = False) -> None:
         """End the listen streams, and give running calls `drain_timeout`. For a host that stops."""
         if self._life.running:
             self._life.value.draining.set()
+            if at_once:
+                self._life.value.overdue.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -145,7 +155,7 @@ class App:
     async def _route(self, io: HttpIO) -> None:
         request = io.request
         if document := self._doorkeeper.document(request):
-            await io.respond(200, document, [(b"access-control-allow-origin", b"*")])
+            await io.respond(200, document, _PUBLIC)
         elif self._is_endpoint(request.scope):
             io.headers += self._origins.admit(request)
             if request.method == "OPTIONS" and io.headers:  # A preflight has no credentials.
@@ -156,26 +166,35 @@ class App:
             await serve(
                 self._life.value if self._life.running else await self._site(), io, identity
             )
-        elif _below_root(request.scope) == "/healthz":
-            await io.respond(200, b'{"status":"ok"}')
-        elif _below_root(request.scope) == "/readyz":
-            if (await self._site()).draining.is_set():
-                raise HttpError(503, b'{"status":"draining"}')
+        elif (probe := _below_root(request.scope)) in _PROBES:
+            if probe == "/readyz":
+                await self._check_ready()
             await io.respond(200, b'{"status":"ok"}')
         else:
             raise refusal(404, f"Not found: the MCP endpoint is {self.path}")
 
+    async def _check_ready(self) -> None:
+        try:
+            site = await self._site()
+        except Exception:  # It has been logged.
+            raise HttpError(503, b'{"status":"failed"}') from None
+        if site.draining.is_set():
+            raise HttpError(503, b'{"status":"draining"}')
+
     def _is_endpoint(self, scope: Mapping[str, Any]) -> bool:
         """Mounted in another app, the mount point is the endpoint too."""
-        if scope["path"] == self.path or self.path is None:
+        if scope["path"] == self.path:
             return True
         below = _below_root(scope)
+        if self.path is None:
+            return below not in _PROBES
         return below == self.path.rstrip("/") or (bool(scope.get("root_path")) and not below)
 
     async def _site(self) -> Site:
         """For a host that sends no lifespan events: start on first use, and end with its loop."""
         if not self._keeps_itself and not self._life.running:
             self._keeps_itself = True
+            OUTLASTS_RUN.set(True)
             bridge.start_for_the_run(self._keep_running)
         async with self._life as site:
             return site  # type: ignore[no-any-return]

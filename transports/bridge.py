@@ -20,7 +20,7 @@ from mcpipe.transports.http_io import Receive, Scope, Send
 
 T = TypeVar("T")
 
-_FIRST_EVENT_SECONDS = 0.05
+_SHORT_BODY_SECONDS = 0.05
 _guests: dict[asyncio.AbstractEventLoop, "Guest"] = {}
 
 
@@ -130,7 +130,7 @@ def on_host_shutdown(callback: Callable[[], None]) -> Iterator[None]:
 async def serve(app: Callable[..., Any], scope: Scope, receive: Receive, send: Send) -> None:
     """Serve an ASGI call with a trio app.
 
-    Each crossing costs about as much as a quick call. So the host's own task reads the first event
+    Each crossing costs about as much as a quick call. So the host's own task reads a short body
     beforehand and sends a response that is one piece afterwards, and most requests cross only once.
     """
     guest = await Guest.current()
@@ -138,11 +138,13 @@ async def serve(app: Callable[..., Any], scope: Scope, receive: Receive, send: S
     held: list[Any] = []
     if scope["type"] == "http" and b"expect" not in dict(scope["headers"]):
         with contextlib.suppress(TimeoutError):  # A refusal must not wait for a slow body.
-            async with asyncio.timeout(_FIRST_EVENT_SECONDS):
+            async with asyncio.timeout(_SHORT_BODY_SECONDS):
                 early.append(await receive())
+                if early[0].get("more_body"):  # hypercorn ends a body with an event of its own.
+                    early.append(await receive())
 
     async def trio_receive() -> Any:
-        return early.pop() if early else await in_asyncio(receive())
+        return early.pop(0) if early else await in_asyncio(receive())
 
     async def trio_send(event: Any) -> None:
         is_whole = bool(held) and not event.get("more_body")

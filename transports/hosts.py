@@ -9,9 +9,10 @@ import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
+import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.run import worker_serve as on_asyncio
 from hypercorn.config import Config, Sockets
@@ -20,16 +21,22 @@ from hypercorn.trio.run import worker_serve as on_trio
 from mcpipe.pipeline.aio import in_asyncio
 from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.tasks import background
+from mcpipe.transports import hypercorn_guard
 from mcpipe.transports.asgi import App
 from mcpipe.transports.bridge import Guest
-from mcpipe.transports.hypercorn_guard import free_stalled_writes
-
-#: Serves a socket until the given function returns, then until its connections are done.
-Host: TypeAlias = Callable[[socket.socket, Callable[[], Awaitable[None]]], Awaitable[None]]
+from mcpipe.transports.hypercorn_guard import free_stalled_writes, hang_up
 
 BACKLOG = 2048
 _IDLE_SECONDS = 75  # Above the 60 s of common proxies, so that they are the side that closes.
-_LAST_WORDS_SECONDS = 2  # After drain_timeout, for the errors that end the remaining calls.
+_NEVER = 2**31
+
+
+@attrs.frozen
+class Host:
+    #: Serves a socket until the event is set, then until its connections are done.
+    serve: Callable[[socket.socket, trio.Event], Awaitable[None]]
+    #: Breaks every connection that is left.
+    cut: Callable[[], None]
 
 
 @attrs.frozen
@@ -58,9 +65,12 @@ class Binding:
             raise OSError(f"Cannot listen on {self.host} port {self.port}: {why}") from None
         return sock
 
+    @property
+    def name(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
     def url(self, sock: socket.socket) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.certfile else 'http'}://{host}:{sock.getsockname()[1]}"
+        return f"{'https' if self.certfile else 'http'}://{self.name}:{sock.getsockname()[1]}"
 
     def tls_files(self) -> tuple[str | None, str | None]:
         """Return the certificate's file and the key's, having checked that they can be used."""
@@ -88,38 +98,48 @@ def _hypercorn(worker_class: str, app: App, binding: Binding) -> Host:
     config.backlog = BACKLOG
     config.include_server_header = False
     config.keep_alive_timeout = _IDLE_SECONDS
-    config.keep_alive_max_requests = 2**31  # At the limit, an HTTP/2 client's next request fails.
-    config.graceful_timeout = app.settings.limits.drain_timeout + _LAST_WORDS_SECONDS
+    config.keep_alive_max_requests = _NEVER  # At the limit, an HTTP/2 client's next request fails.
+    config.graceful_timeout = _NEVER  # The runner keeps the time.
     config.websocket_max_message_size = _largest_frame(app)
     wrapped = ASGIWrapper(app)  # type: ignore[arg-type]
 
-    async def host(sock: socket.socket, stopped: Callable[[], Awaitable[None]]) -> None:
+    async def serve(sock: socket.socket, stopped: trio.Event) -> None:
         sockets = Sockets([sock], [], []) if config.ssl_enabled else Sockets([], [sock], [])
         if worker_class == "trio":
-            await on_trio(wrapped, config, sockets=sockets, shutdown_trigger=stopped)
+            await on_trio(wrapped, config, sockets=sockets, shutdown_trigger=stopped.wait)
         else:
             guest = await in_asyncio(Guest.current())
-            trigger = functools.partial(guest.run, stopped)
+            trigger = functools.partial(guest.run, stopped.wait)
             await in_asyncio(on_asyncio(wrapped, config, sockets=sockets, shutdown_trigger=trigger))
 
-    return host
+    return Host(serve, functools.partial(hypercorn_guard.cut, config))
 
 
 def _uvicorn(app: App, binding: Binding) -> Host:
     try:
         import uvicorn
+        from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
     except ImportError:
         raise ImportError("Serving with uvicorn needs the extra mcpipe[uvicorn]") from None
 
     class Server(uvicorn.Server):
         capture_signals: Any = contextlib.nullcontext
 
+    class WebSocket(WSProtocol):
+        def shutdown(self) -> None:
+            """Stay open: the app closes it, once its calls have finished."""
+
+        def keepalive_timeout(self) -> None:
+            super().keepalive_timeout()
+            self.transport.abort()  # Closing would wait for the dead peer to read.
+
     certfile, keyfile = binding.tls_files()
     config = uvicorn.Config(
         app,
         interface="asgi3",
         lifespan="off",
-        ws="wsproto",
+        ws=WebSocket,
+        ws_per_message_deflate=False,  # It inflates a whole read before it checks the size.
         ws_max_size=_largest_frame(app),
         ws_ping_interval=app.settings.limits.keep_alive,
         ws_ping_timeout=app.settings.limits.keep_alive,
@@ -130,23 +150,33 @@ def _uvicorn(app: App, binding: Binding) -> Host:
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=app.settings.limits.drain_timeout + _LAST_WORDS_SECONDS,  # type: ignore[arg-type]
         ssl_certfile=certfile,
         ssl_keyfile=keyfile,
     )
+    server = Server(config)
 
-    async def host(sock: socket.socket, stopped: Callable[[], Awaitable[None]]) -> None:
-        server = Server(config)
+    def transports() -> list[Any]:
+        return [connection.transport for connection in server.server_state.connections]
 
-        async def stop() -> None:
-            await stopped()
-            server.should_exit = True
+    async def stop(stopped: trio.Event) -> None:
+        await stopped.wait()
+        server.should_exit = True
+        while certfile:  # Closing TLS waits for the farewell of a client that may be idle.
+            await trio.sleep(0.1)
+            for transport in transports():
+                if transport.is_closing():
+                    hang_up(transport.get_extra_info("socket"), socket.SHUT_RD)
 
+    async def serve(sock: socket.socket, stopped: trio.Event) -> None:
         async with background() as nursery:
-            nursery.start_soon(stop)
+            nursery.start_soon(stop, stopped)
             await in_asyncio(server.serve([sock]))
 
-    return host
+    def cut() -> None:
+        for transport in transports():
+            transport.abort()
+
+    return Host(serve, cut)
 
 
 HOSTS: dict[str, Callable[[App, Binding], Host]] = {

@@ -1,11 +1,14 @@
 """The client's own address and Host, as a trusted reverse proxy reports them."""
 
 import ipaddress
+import re
 from collections.abc import Iterable
 
 import attrs
 
 from mcpipe.pipeline.caller import HttpRequest
+
+_WITH_PORT = re.compile(r"([\d.]+|\[[^]]+\]):\d+")
 
 
 class TrustedProxies:
@@ -31,8 +34,9 @@ class TrustedProxies:
 
 
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with_port = _WITH_PORT.fullmatch(text.strip())  # As some load balancers write it.
     try:
-        address = ipaddress.ip_address(text.strip())
+        address = ipaddress.ip_address(with_port[1].strip("[]") if with_port else text.strip())
     except ValueError:
         return None
     return getattr(address, "ipv4_mapped", None) or address

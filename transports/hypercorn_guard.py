@@ -2,23 +2,30 @@
 
 - On the trio worker an exception in any connection ends the whole server. A non-ASCII
   Sec-WebSocket-Protocol header is enough, before the app runs.
-- A write to a stalled reader never ends.
+- A write to a stalled reader never ends, nor does one over HTTP/2 to a client that has left.
+- HTTP/2 buffers without limit for a client that opens no window, and so does a WebSocket whose
+  message is already too large.
 - A connection that the client has closed stays open here until the keep-alive timeout.
-- Nothing notices a WebSocket's missing pongs.
+- On the asyncio worker, closing TLS waits 30 s for the farewell of an idle client.
+- Nothing notices a WebSocket's missing pongs, and closing one with unread messages never ends.
+- A WebSocket that sends before it is accepted stays open, and its app is never told.
 - An app hears of shutdown only after its open streams have been cut.
 
 The names are looked up after lifespan startup, so installing there covers the `hypercorn` command.
 """
 
 import contextlib
+import functools
 import socket
 import weakref
 from typing import Any
 
-import trio
+from hypercorn import protocol
 from hypercorn.asyncio import run as on_asyncio_run
 from hypercorn.asyncio import tcp_server as on_asyncio
+from hypercorn.events import Closed
 from hypercorn.protocol import h2, h11
+from hypercorn.protocol.events import StreamClosed
 from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio import run as on_trio_run
 from hypercorn.trio import tcp_server as on_trio
@@ -32,6 +39,7 @@ _STALLED_WRITE_MS = 60_000
 
 #: Those to drain when the `hypercorn` command stops this process.
 apps: weakref.WeakSet[Any] = weakref.WeakSet()
+_open: set["_Connection"] = set()
 
 
 def free_stalled_writes(sock: Any) -> None:
@@ -40,31 +48,88 @@ def free_stalled_writes(sock: Any) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_WRITE_MS)
 
 
-class _ClosesAtEnd:
+def hang_up(sock: Any, how: int = socket.SHUT_RDWR) -> None:
+    """Fail whatever waits on a socket, whichever event loop owns it."""
+    if sock is not None and sock.fileno() >= 0:
+        borrowed = socket.socket(fileno=sock.fileno())  # uvloop's own refuses shutdown().
+        with contextlib.suppress(OSError):
+            borrowed.shutdown(how)
+        borrowed.detach()
+
+
+def cut(config: object) -> None:
+    """Break the connections of the server that has this config."""
+    for connection in list(_open):
+        if connection.config is config:
+            hang_up(connection.socket)
+
+
+class _Connection:
+    config: Any
     idle_task: Any
+    socket: Any
+    _at_end = False
 
-    async def _read_data(self) -> None:
-        await super()._read_data()  # type: ignore[misc]
-        await self.idle_task.stop()
-
-
-class _AsyncioConnection(_ClosesAtEnd, on_asyncio.TCPServer):
-    pass
-
-
-class _TrioConnection(_ClosesAtEnd, on_trio.TCPServer):
-    async def run(self) -> None:
-        free_stalled_writes(getattr(self.stream, "transport_stream", self.stream))
+    async def run(self: Any) -> None:
+        free_stalled_writes(self.socket)
+        _open.add(self)
         try:
-            await super().run()
+            await super().run()  # type: ignore[misc]
         except (Exception, BaseExceptionGroup) as error:
             if is_interruption(error):
                 raise
             logger.warning("Dropped an HTTP connection: %.200r", error)
-            await trio.aclose_forcefully(self.stream)
+            hang_up(self.socket)
+        finally:
+            _open.discard(self)
+
+    async def _read_data(self) -> None:
+        await super()._read_data()  # type: ignore[misc]
+        self._at_end = True
+        await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._at_end:
+            await super()._idle_timeout()  # type: ignore[misc]
 
 
-class _Pingable(WSStream):
+class _AsyncioConnection(_Connection, on_asyncio.TCPServer):
+    async def run(self) -> None:
+        self.socket = self.writer.get_extra_info("socket")
+        self._is_tls = self.writer.get_extra_info("ssl_object") is not None
+        await super().run()
+
+    async def _close(self) -> None:
+        if self._is_tls:
+            hang_up(self.socket, socket.SHUT_RD)
+        await super()._close()
+
+    async def _initiate_server_close(self) -> None:
+        await super()._initiate_server_close()
+        hang_up(self.socket, socket.SHUT_RD)
+
+
+class _TrioConnection(_Connection, on_trio.TCPServer):
+    async def run(self) -> None:
+        stream: Any = getattr(self.stream, "transport_stream", self.stream)
+        with stream.socket as self.socket:
+            await super().run()
+
+
+class _Http2Buffer(h2.StreamBuffer):
+    async def pop(self, max_length: int) -> bytes:
+        return await super().pop(max_length) if max_length or not self.buffer else b""
+
+
+class _Http2(h2.H2Protocol):
+    async def handle(self, event: Any) -> None:
+        if isinstance(event, Closed):
+            for buffer in list(self.stream_buffers.values()):
+                await buffer.close()
+        await super().handle(event)
+
+
+class _WebSocket(WSStream):
     """Lets an app send a ping, and see whether anything has arrived since."""
 
     async def _accept(self, message: Any) -> None:
@@ -74,12 +139,25 @@ class _Pingable(WSStream):
     async def _handle_events(self) -> None:
         self._ping["heard"] = True
         await super()._handle_events()
+        if self.buffer.length > self.buffer.max_length:
+            await self.send(StreamClosed(stream_id=self.stream_id))
+
+    async def _send_error_response(self, status_code: int) -> None:
+        await super()._send_error_response(status_code)
+        await self.send(StreamClosed(stream_id=self.stream_id))
 
     async def app_send(self, message: Any) -> None:
         if message and message["type"] == PING:
             await self._send_wsproto_event(Ping())
-        else:
-            await super().app_send(message)
+            return
+        if message and message["type"] == "websocket.close":
+            self.app_put = functools.partial(_unless_message, self.app_put)
+        await super().app_send(message)
+
+
+async def _unless_message(put: Any, event: Any) -> None:
+    if event["type"] != "websocket.receive":
+        await put(event)
 
 
 async def _drain_and_raise_shutdown(trigger: Any) -> None:
@@ -98,4 +176,6 @@ def install() -> None:
         (on_trio_run, _TrioConnection),
     ):
         vars(worker).update(TCPServer=connection, raise_shutdown=_drain_and_raise_shutdown)
-    h11.WSStream = h2.WSStream = _Pingable  # type: ignore[attr-defined]
+    vars(protocol).update(H2Protocol=_Http2)
+    vars(h11).update(WSStream=_WebSocket)
+    vars(h2).update(WSStream=_WebSocket, StreamBuffer=_Http2Buffer)

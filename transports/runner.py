@@ -1,19 +1,21 @@
 """Serves an app over HTTP until it is told to stop, and then lets it finish."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import signal
 import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 
+import attrs
 import trio
 
 from mcpipe.pipeline.failures import leaves, logger
 from mcpipe.pipeline.tasks import background
 from mcpipe.transports import bridge, hosts, workers
-from mcpipe.transports.asgi import App
+from mcpipe.transports.asgi import App, as_list
 from mcpipe.transports.hosts import Binding as Binding
 from mcpipe.transports.session_store import SignedSessions
 
@@ -22,6 +24,13 @@ _WITHOUT_REDIS = (
     "clients before 2026-07-28 cannot be asked questions, subscribe, set a log level, cancel a "
     "call on another worker or end a session; and a proxy cannot relay their servers' questions"
 )
+_LAST_WORDS_SECONDS = 1
+
+
+@attrs.frozen
+class _Stop:
+    asked: trio.Event = attrs.Factory(trio.Event)
+    hurried: trio.Event = attrs.Factory(trio.Event)
 
 
 async def serve(
@@ -29,7 +38,19 @@ async def serve(
 ) -> None:
     """Serve on hypercorn's trio worker until cancelled. `task_status` gets the endpoint's URL."""
     with binding.bind() as sock:
-        await _serve(app, binding, sock, "trio", trio.sleep_forever, task_status.started)
+        await _serve(_fitted(app, binding), binding, sock, "trio", _Stop(), task_status.started)
+
+
+def _fitted(app: App, binding: Binding, *, unlinked_workers: bool = False) -> App:
+    """Admit the name that is listened on. Let any worker accept any session."""
+    options = app.options.copy()
+    if binding.host not in ("", "0.0.0.0", "::"):
+        options["allowed_hosts"] = [*as_list(options.get("allowed_hosts", ())), binding.name]
+    if unlinked_workers and not (options.get("sessions") or options.get("stateless")):
+        options["sessions"] = SignedSessions()
+    fitted = App(app.service, app.settings, **options)
+    fitted.replicated = unlinked_workers
+    return fitted
 
 
 async def _serve(
@@ -37,29 +58,38 @@ async def _serve(
     binding: Binding,
     sock: socket.socket,
     worker_class: str,
-    stopped: Callable[[], Awaitable[object]],
+    stop: _Stop,
     started: Callable[[str], object],
 ) -> None:
-    async def drain_once_stopped() -> None:
-        await stopped()
-        app.drain()
+    async def wind_down(serving: trio.CancelScope) -> None:
+        try:
+            await stop.asked.wait()
+            app.drain()
+            with trio.move_on_after(app.settings.limits.drain_timeout):
+                await stop.hurried.wait()
+            app.drain(at_once=True)
+            await trio.sleep(_LAST_WORDS_SECONDS)  # For the errors that end the remaining calls.
+        finally:
+            host.cut()  # No host gives up on a client that has stopped reading.
+        await trio.sleep(_LAST_WORDS_SECONDS)
+        serving.cancel()
 
     host = hosts.HOSTS[worker_class](app, binding)
-    async with app.lifespan():  # Ours, as hosts hide the cause of a failure or serve despite it.
+    # The lifespan is ours, as hosts hide the cause of a failure or serve despite it.
+    async with app.lifespan(), background() as nursery:
         sock.listen(hosts.BACKLOG)
         started(binding.url(sock) + (app.path or "/mcp"))
-        await host(sock, drain_once_stopped)
+        nursery.start_soon(wind_down, nursery.cancel_scope)
+        await host.serve(sock, stop.asked)
 
 
 def run(app: App, binding: Binding, count: int = 1, worker_class: str = "asyncio") -> None:
     """Serve until SIGTERM or SIGINT. A failure is logged, and exits with status 1."""
     if worker_class not in hosts.HOSTS or count < 1:
         raise ValueError(f"Serving takes 1 or more workers of: {', '.join(hosts.HOSTS)}")
-    if count > 1 and not app.options.get("cluster"):
+    if unlinked_workers := count > 1 and not app.options.get("cluster"):
         logger.warning(_WITHOUT_REDIS)
-        if not (app.options.get("sessions") or app.options.get("stateless")):
-            app = App(app.service, app.settings, **(app.options | {"sessions": SignedSessions()}))
-        app.replicated = True
+    app = _fitted(app, binding, unlinked_workers=unlinked_workers)
     try:
         hosts.HOSTS[worker_class](app, binding)  # Finds a bad certificate before any worker does.
         sock = binding.bind()
@@ -76,7 +106,10 @@ def _work(
     app: App, binding: Binding, sock: socket.socket, worker_class: str, lifeline: int | None
 ) -> int:
     """Be one worker, until a signal comes or `lifeline` is closed. Return the exit status."""
-    stop, serving = trio.Event(), False
+    stop, serving = _Stop(), False
+    numbers: list[int] = []
+    if threading.current_thread() is threading.main_thread():
+        numbers = [signal.SIGINT, signal.SIGTERM, *([] if lifeline is None else [workers.HURRY])]
     last_resort = _exit_timer(3 * app.settings.limits.drain_timeout + 10)
 
     def started(url: str) -> None:
@@ -85,8 +118,8 @@ def _work(
         logger.info("Serving %s at %s", app.service.name, url)
 
     def begin_to_stop(everything: trio.CancelScope) -> None:
-        if not stop.is_set():
-            stop.set()
+        if not stop.asked.is_set():
+            stop.asked.set()
             last_resort.start()
         if not serving:
             everything.cancel()
@@ -96,21 +129,24 @@ def _work(
         begin_to_stop(everything)
 
     async def watch_signals(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
-        await anext(signals)
-        begin_to_stop(scope)
-        await anext(signals)
-        scope.cancel()
+        if await anext(signals) != workers.HURRY:
+            begin_to_stop(scope)
+            await anext(signals)
+        stop.hurried.set()
 
     async def main() -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, workers.SIGNALS)
+        receiver = trio.open_signal_receiver(*numbers) if numbers else contextlib.nullcontext()
+        with receiver as signals:
             async with background() as nursery:
-                nursery.start_soon(watch_signals, signals, nursery.cancel_scope)
+                if signals is not None:
+                    nursery.start_soon(watch_signals, signals, nursery.cancel_scope)
                 if lifeline is not None:
                     nursery.start_soon(watch_lifeline, lifeline, nursery.cancel_scope)
-                await _serve(app, binding, sock, worker_class, stop.wait, started)
+                await _serve(app, binding, sock, worker_class, stop, started)
 
     async def as_guest() -> None:
+        if numbers:  # A loop that handles any signal wakes for all, whichever thread they reach.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
         await (await bridge.Guest.current()).run(main)
 
     try:

@@ -28,6 +28,8 @@ class Site:
     fixed_session_id: str | None
     replica: Replica | None
     draining: trio.Event = attrs.Factory(trio.Event)
+    #: Ends the draining early.
+    overdue: trio.Event = attrs.Factory(trio.Event)
     sockets: set[WireChannel] = attrs.Factory(set)
     #: By the POST that is waiting on it.
     exchanges: dict[object, Exchange] = attrs.Factory(dict)
@@ -37,9 +39,10 @@ class Site:
         self.endpoint.hub.close()
         for socket in self.sockets:
             socket.stop()
-        await trio.sleep(self.endpoint.settings.limits.drain_timeout)
+        with trio.move_on_after(self.endpoint.settings.limits.drain_timeout):
+            await self.overdue.wait()
         late = McpError(UNAVAILABLE, "The server shut down before this ended (drain_timeout)")
-        for exchange in list(self.exchanges.values()):
+        for exchange in [*self.exchanges.values(), *(each.exchange for each in self.sockets)]:
             exchange.abort(late)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from mcpipe.edge.serve import WireChannel
-from mcpipe.pipeline.caller import HttpRequest, Identity, seconds_left
+from mcpipe.pipeline.caller import Identity, seconds_left
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import jsonrpc
 from mcpipe.protocol.errors import LIMIT_EXCEEDED
@@ -19,6 +19,7 @@ from mcpipe.transports.site import Site
 PING = "mcpipe.websocket.ping"
 
 _NORMAL, _GOING_AWAY, _POLICY = 1000, 1001, 1008
+_CLOSING_SECONDS = 1
 
 
 class Handshake(HttpIO):
@@ -82,11 +83,15 @@ async def serve(site: Site, io: HttpIO, identity: Identity | None) -> None:
     site.sockets.add(channel)
     try:
         io.started = True
-        await io.send({"type": "websocket.accept", "subprotocol": "mcp" if offered else None})
+        with contextlib.suppress(trio.BrokenResourceError):  # Reading will find the same.
+            await wire.emit({"type": "websocket.accept", "subprotocol": "mcp" if offered else None})
         if site.draining.is_set():
             channel.stop()
         async with background() as nursery:
-            nursery.start_soon(_watch, channel, wire, io.request, limits.keep_alive)
+            if identity is not None:
+                nursery.start_soon(_expire, channel)
+            if ping := (io.request.scope.get("extensions") or {}).get(PING):
+                nursery.start_soon(_ping, channel, wire, ping, limits.keep_alive)
             await channel.run()
     finally:
         site.sockets.remove(channel)
@@ -96,18 +101,27 @@ async def serve(site: Site, io: HttpIO, identity: Identity | None) -> None:
     if not wire.closed:
         with contextlib.suppress(trio.BrokenResourceError):
             await wire.emit({"type": "websocket.close", "code": code, "reason": reason})
+            with trio.move_on_after(_CLOSING_SECONDS):
+                while True:  # Unread input would reset the connection, and lose the last replies.
+                    await wire.receive()
 
 
-async def _watch(channel: WireChannel, wire: _Wire, request: HttpRequest, interval: float) -> None:
-    """Close the channel when the token expires, or the peer stops answering pings."""
-    ping = (request.scope.get("extensions") or {}).get(PING)
-    with trio.move_on_after(seconds_left(channel.identity)):
+async def _expire(channel: WireChannel) -> None:
+    await trio.sleep(seconds_left(channel.identity))
+    channel.close()
+
+
+async def _ping(channel: WireChannel, wire: _Wire, ping: dict[str, Any], interval: float) -> None:
+    async def send() -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            await wire.emit({"type": PING})
+
+    async with background() as nursery:
         while True:
             await trio.sleep(interval)
-            if ping is not None:
-                if not ping["heard"] and wire.listening:  # Else a pong may be waiting to be read.
-                    break
+            if not ping["heard"] and wire.listening:  # Else a pong may be waiting to be read.
+                break
+            if ping["heard"]:
                 ping["heard"] = False
-                with contextlib.suppress(trio.BrokenResourceError):
-                    await wire.emit({"type": PING})
-    channel.close()
+                nursery.start_soon(send)  # It may be stuck behind what a dead peer does not read.
+        channel.close()

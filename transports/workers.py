@@ -11,31 +11,35 @@ from collections.abc import Callable
 
 from mcpipe.pipeline.failures import logger
 
-#: A worker starts with these blocked, and unblocks them once it handles them.
-SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD}
+#: Tells a worker that the supervisor has had a second signal.
+HURRY = signal.SIGUSR1
 #: The exit status of a worker that failed to start. Another would do no better.
 CANNOT_START = 3
 
+_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, HURRY}
 _RESTART_SECONDS = 0.5
 
 
 def supervise(count: int, work: Callable[[int], int], stop_accepting: Callable[[], None]) -> int:
     """Run `work(lifeline)` in `count` processes. Return 0 if all of them ended well."""
     lifeline, held_end = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     running: set[int] = set()
     stopping, failed = False, False
     try:
         while running or not stopping:
             while not stopping and len(running) < count:
                 running.add(_fork(work, lifeline, held_end))
-            stop = signal.sigwait(SIGNALS) != signal.SIGCHLD
+            stop = signal.sigwait(_SIGNALS) in (signal.SIGINT, signal.SIGTERM)
+            if stop and stopping:
+                for pid in running:
+                    os.kill(pid, HURRY)
             for pid, status in _reap(running):
                 if stop or stopping or status == CANNOT_START:
                     stop, failed = True, failed or status != 0
                 else:
                     logger.error("Worker %d ended with status %d; starting another", pid, status)
-                    stop = _signalled_within(_RESTART_SECONDS)
+                    time.sleep(_RESTART_SECONDS)
             if stop and not stopping:
                 stopping = True
                 stop_accepting()
@@ -47,11 +51,6 @@ def supervise(count: int, work: Callable[[int], int], stop_accepting: Callable[[
     return int(failed)
 
 
-def _signalled_within(seconds: float) -> bool:
-    time.sleep(seconds)
-    return bool(signal.sigpending() - {signal.SIGCHLD})
-
-
 def _fork(work: Callable[[int], int], lifeline: int, held_end: int) -> int:
     _flush()
     if pid := os.fork():
@@ -59,6 +58,9 @@ def _fork(work: Callable[[int], int], lifeline: int, held_end: int) -> int:
     status = 1
     try:
         os.close(held_end)
+        for number in _SIGNALS - {signal.SIGCHLD}:  # Before and after `work` handles them.
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # Threads and children inherit a mask.
         status = work(lifeline)
     finally:
         _flush()

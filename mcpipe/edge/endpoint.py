@@ -61,8 +61,8 @@ class Endpoint:
                 outcome = self._interrupted(adapter)
             if call.id is not None:
                 outcome = adapter.finish(outcome)
-        except failures.FAILURES as error:
-            if failures.is_interruption(error):
+        except BaseException as error:  # Even asyncio's CancelledError, or an extension's panic.
+            if failures.is_interruption(error) or isinstance(error, GeneratorExit):
                 raise
             adapter.paused = False
             outcome = adapter.finish(self._failed(call, error))

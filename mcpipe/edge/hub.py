@@ -70,7 +70,7 @@ class Listener:
         self.identity = identity
         self._hub = hub
         self._releases: dict[Topic, list[Callable[[], None]]] = {}
-        self._subscriptions = 0
+        self._subscriptions = self._uri_bytes = 0
         self._queue: dict[Topic, Change | None] = {}
         self._waiter = trio.lowlevel.ParkingLot()
         self._closed = hub.closed
@@ -81,15 +81,22 @@ class Listener:
 
     def subscribe(self, uri: str, releases: list[Callable[[], None]]) -> None:
         """Follow a resource. `releases` are called when that ends, or if it never starts."""
-        topic, limit = (RESOURCE_UPDATED, uri), self._hub.limits.max_subscriptions
-        if topic not in self._releases and self._subscriptions >= limit:
+        topic, limits, problem = (RESOURCE_UPDATED, uri), self._hub.limits, None
+        if self._subscriptions >= limits.max_subscriptions:
+            problem = f"Already {limits.max_subscriptions} subscriptions (max_subscriptions)"
+        elif self._uri_bytes + len(uri) > limits.max_message_bytes:
+            problem = f"Over {limits.max_message_bytes} bytes of URIs (max_message_bytes)"
+        if problem and topic not in self._releases:
             _call_all(releases)
-            raise McpError(LIMIT_EXCEEDED, f"Already {limit} subscriptions (max_subscriptions)")
-        self._subscriptions += self._follow(topic, releases)
+            raise McpError(LIMIT_EXCEEDED, problem)
+        if self._follow(topic, releases):
+            self._subscriptions += 1
+            self._uri_bytes += len(uri)
 
     def unsubscribe(self, uri: str) -> None:
         if (RESOURCE_UPDATED, uri) in self._releases:
             self._subscriptions -= 1
+            self._uri_bytes -= len(uri)
             self._queue.pop((RESOURCE_UPDATED, uri), None)
             self._unfollow((RESOURCE_UPDATED, uri))
 

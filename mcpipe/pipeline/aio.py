@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import types
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,16 +27,19 @@ async def in_asyncio(awaitable: Awaitable[T]) -> T:
     """
     import asyncio  # A server that never comes here starts faster without it.
 
-    async def run() -> T:
-        return await awaitable
+    async def run() -> T | SystemExit:
+        try:
+            return await awaitable
+        except SystemExit as error:  # Raised from a task, it would end the loop.
+            return error
 
     waiter, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
-    task: asyncio.Task[T]
+    task: asyncio.Task[T | SystemExit]
     raise_cancel: Callable[[], Any] | None = None
 
     def start() -> None:
         nonlocal task
-        task = loop.create_task(awaitable if asyncio.iscoroutine(awaitable) else run())
+        task = loop.create_task(run())
         task.add_done_callback(lambda _: to_trio(trio.lowlevel.reschedule, waiter))
 
     def abort(raise_it: Callable[[], Any]) -> trio.lowlevel.Abort:
@@ -54,10 +58,14 @@ async def in_asyncio(awaitable: Awaitable[T]) -> T:
         loop.call_soon_threadsafe(start)
     await trio.lowlevel.wait_task_rescheduled(abort)
     if task.cancelled():
+        if isinstance(awaitable, types.CoroutineType):
+            awaitable.close()  # It may never have started.
         if raise_cancel is not None:
             raise_cancel()
         raise trio.BrokenResourceError("The asyncio task was cancelled from elsewhere")
-    return task.result()
+    if isinstance(result := task.result(), SystemExit):
+        raise result
+    return result
 
 
 @functools.lru_cache(maxsize=1)

@@ -15,11 +15,14 @@ import trio
 
 from mcpipe.pipeline.failures import FAILURES, is_interruption, logger
 
+#: Set by a user who leaves only as trio's run ends, which would cancel the tear-down.
+OUTLASTS_RUN = contextvars.ContextVar("outlasts_run", default=False)
+
 
 class _Run:
     def __init__(self) -> None:
         self.token = trio.lowlevel.current_trio_token()
-        self.scope = trio.CancelScope()
+        self.scope = trio.CancelScope(shield=OUTLASTS_RUN.get())
         self.settled = trio.Event()  # It has started, or failed to.
         self.stop = trio.Event()
         self.done = trio.Event()

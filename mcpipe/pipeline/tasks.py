@@ -25,7 +25,12 @@ def eagerly(work: Coroutine[Any, Any, T], on_block: Callable[[], object]) -> Gen
         trap = run(work.send, None)
         on_block()
         while True:
-            trap = run(work.send, (yield trap))  # Trio resumes a task by send(), never throw().
+            try:
+                resumed = yield trap
+            except BaseException as error:  # Such as trio's refusal of an asyncio await.
+                trap = run(work.throw, error)
+            else:
+                trap = run(work.send, resumed)
     except StopIteration as stop:
         value: T = stop.value
         return value

@@ -9,16 +9,19 @@ import trio.testing
 
 import mcpipe
 from mcpipe import McpError
+from tests.hosts.hosting import HOSTS, hosted
 from tests.transports import served
 from tests.wire import PATIENCE
 
+ON_HOSTS = [f"{scheme} on {host}" for scheme in ("http", "ws") for host in HOSTS]
 
-@pytest.fixture(params=["memory", "stream", "stdio", "http", "websocket"])
+
+@pytest.fixture(params=["memory", "stream", "stdio", *ON_HOSTS])
 def opened(request, connect):
     @contextlib.asynccontextmanager
     async def open_client(**options):
         target = server = served.build()
-        with trio.fail_after(PATIENCE):
+        with trio.fail_after(PATIENCE), contextlib.ExitStack() as stack:
             async with trio.open_nursery() as nursery:
                 if request.param == "stream":
                     target, theirs = trio.testing.memory_stream_pair()
@@ -26,17 +29,14 @@ def opened(request, connect):
                 elif request.param == "stdio":
                     target = mcpipe.Command(sys.executable, served.__file__)
                 elif request.param != "memory":
-                    url = await nursery.start(lambda task_status: _serve(server, task_status))
-                    target = url if request.param == "http" else url.replace("http", "ws", 1)
+                    scheme, host = request.param.split(" on ")
+                    site = stack.enter_context(hosted(server.asgi(), host))
+                    target = site.replace("http", scheme) + "/mcp"
                 async with connect(target, **options) as client:
                     yield client
                 nursery.cancel_scope.cancel()
 
     return open_client
-
-
-def _serve(server, task_status):
-    return server.serve_http(port=0, task_status=task_status)
 
 
 async def test_a_mounted_tool_is_listed_and_called_through_the_chain(opened, era):

@@ -1,9 +1,9 @@
-"""Streamable HTTP as a client sees it, over a real socket."""
+"""Streamable HTTP as a client sees it, over a real socket, on each host."""
 
 import base64
+import contextlib
 import functools
 import json
-import sys
 
 import httpx2
 import pytest
@@ -12,7 +12,7 @@ import trio
 from mcpipe import Limits
 from mcpipe.transports import SessionRecord, SessionStore
 from tests.conftest import LEGACY, MODERN
-from tests.processes import free_port, listening
+from tests.hosts.hosting import HOSTS, hosted
 from tests.transports import served
 from tests.wire import PATIENCE, initialize, message, text_of
 
@@ -48,14 +48,20 @@ class Http:
         return await self.client.request(method, self.url, headers={"mcp-session-id": session})
 
 
+@pytest.fixture(params=HOSTS)
+def hosting(request):
+    with contextlib.ExitStack() as stack:
+        yield lambda app: stack.enter_context(hosted(app, request.param))
+
+
 @pytest.fixture
-async def serve(nursery):
+async def serve(hosting):
     async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=PATIENCE) as client:
         del client.headers["accept"]
 
         async def start(server=None, **options):
-            run = functools.partial((server or served.build()).serve_http, port=0, **options)
-            return Http(client, await nursery.start(run))
+            app = (server or served.build()).asgi(**options)
+            return Http(client, hosting(app) + app.path)
 
         yield start
 
@@ -65,9 +71,10 @@ def events(response):
     return [json.loads(each) for each in data if each]
 
 
-@pytest.mark.parametrize(
-    ("accept", "form"),
-    [
+async def test_the_reply_is_in_a_form_that_the_client_accepts(serve, era):
+    http = await serve()
+    session = await http.session() if era == LEGACY else None
+    for accept, form in [
         (JSON, JSON),
         (SSE, SSE),
         ("*/*", JSON),
@@ -75,14 +82,10 @@ def events(response):
         ("text/*", SSE),
         (f"{JSON};q=0, {SSE}", SSE),
         ("Application/JSON; charset=utf-8", JSON),
-    ],
-)
-async def test_the_reply_is_in_a_form_that_the_client_accepts(serve, era, accept, form):
-    http = await serve()
-    session = await http.session() if era == LEGACY else None
-    response = await http.call(version=era, accept=accept, mcp_session_id=session)
-    assert (response.status_code, response.headers["content-type"].split(";")[0]) == (200, form)
-    assert text_of(response.json() if form == JSON else events(response)[-1]) == "5"
+    ]:
+        response = await http.call(version=era, accept=accept, mcp_session_id=session)
+        assert (response.status_code, response.headers["content-type"]) == (200, form)
+        assert text_of(response.json() if form == JSON else events(response)[-1]) == "5"
 
 
 async def test_progress_turns_the_reply_into_a_stream_where_that_is_accepted(serve):
@@ -234,13 +237,3 @@ async def test_mirrored_headers_must_agree_with_the_body(serve):
     ]:
         response = await http.call(**headers)
         assert (response.status_code, response.json()["error"]["code"]) == (400, -32020), headers
-
-
-async def test_the_app_runs_under_plain_hypercorn(serve):
-    port = free_port()
-    command = [sys.executable, "-m", "hypercorn", "-k", "trio", "-b", f"127.0.0.1:{port}"]
-    with listening([*command, "tests.transports.served:app"], port):
-        http = Http((await serve()).client, f"http://127.0.0.1:{port}/mcp")
-        assert text_of((await http.call()).json()) == "5"
-        legacy = await http.call(version=LEGACY, mcp_session_id=await http.session())
-        assert text_of(legacy.json()) == "5"

@@ -1,0 +1,93 @@
+"""A server with things to tear down. It is set up by $SHOP, and notes what happens in a file."""
+
+import asyncio
+import functools
+import json
+import os
+import resource
+import sys
+from pathlib import Path
+
+import trio
+
+from mcpipe import Context, Limits, in_asyncio
+from tests.transports import served
+
+SETTINGS = json.loads(os.environ["SHOP"])
+JOURNAL = Path(SETTINGS["journal"])
+
+if cap := SETTINGS.get("memory_cap"):
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+
+
+def note(event, pid=None):
+    with open(JOURNAL, "a") as journal:
+        journal.write(f"{event} {pid or os.getpid()}\n")
+
+
+async def lifespan():
+    if SETTINGS.get("start") == "fails":
+        raise RuntimeError("The database is on fire")
+    if SETTINGS.get("start") == "hangs":
+        note("starting")
+        await trio.sleep_forever()
+    child = await trio.lowlevel.open_process(["sleep", "120"], start_new_session=True)
+    note("child", child.pid)
+    note("up")
+    try:
+        yield
+    finally:
+        child.terminate()
+    await child.wait()
+    await in_asyncio(asyncio.sleep(0))
+    note("down")
+
+
+server = served.build(lifespan=lifespan, limits=Limits(**SETTINGS.get("limits", {})))
+app = server.asgi()
+
+
+@server.tool
+async def slow() -> str:
+    note("running")
+    try:
+        while not JOURNAL.with_name("released").exists():
+            await trio.sleep(0.01)
+    finally:
+        note("ended")
+    return "finished"
+
+
+@server.tool
+async def chatter(ctx: Context) -> None:
+    """Sends 1 GB, if nothing holds it back."""
+    try:
+        for step in range(10_000):
+            await ctx.progress(step, message="x" * 100_000)
+            note("said")
+    finally:
+        note("silenced")
+
+
+@server.tool
+async def large() -> str:
+    note("large")
+    return "x" * 20_000_000
+
+
+@server.tool
+async def misbehave(how: str) -> None:
+    async def leave():
+        sys.exit(1)
+
+    class Panic(BaseException):
+        pass
+
+    if how == "panic":
+        raise Panic
+    await {
+        "exit": leave,
+        "exit in a thread": functools.partial(trio.to_thread.run_sync, sys.exit),
+        "exit in asyncio": lambda: in_asyncio(leave()),
+        "await asyncio": functools.partial(asyncio.sleep, 0),
+    }[how]()
