@@ -62,6 +62,8 @@ class Source:
     prefix: str | None = None
     #: Whether its entries live in another process.
     remote = False
+    #: Whether it answers each caller apart, also those that have no identity.
+    per_identity = False
 
     def computed(self) -> list[Kind]:
         """Return the kinds that it lists without putting them in the catalogue."""

@@ -117,6 +117,8 @@ class Router(Catalogue):
         if JUDGED in request.state and entry.kind is TOOLS:
             check_as_judged(entry.definition, request)
         if entry.via is not None:
+            if entry.via.per_identity and request.identity is None:
+                request.peer.no_cache()
             return entry.via.forward(method, route, entry, request)
         if (responder := self.responders.get(method.name)) is None:
             raise METHODS.unknown(method.name)
@@ -211,6 +213,8 @@ class Router(Catalogue):
         return result
 
     async def _share(self, source: Source, method: Method, request: Request) -> Result:
+        if source.per_identity and request.identity is None:
+            request.peer.no_cache()
         try:
             return await source.listing(method, request)
         except Exception as error:  # One failing child must not take the others' entries with it.

@@ -86,6 +86,11 @@ async def test_anonymous_callers_are_told_apart_by_a_credential_or_a_key(connect
             assert await read(client) == number
 
 
+async def test_anonymous_callers_share_nothing_of_a_backend_that_keeps_them_apart(connect):
+    async with connect(Proxy(counting(), per_identity=True, middleware=[Cache()])) as client:
+        assert [await read(client) for _ in "12"] == [1, 2]
+
+
 @pytest.mark.parametrize("attach", [Server.mount, Server.import_server])
 @pytest.mark.parametrize("place", ["parent", "child"])
 async def test_a_change_drops_the_entries(connect, attach, place):
