@@ -21,8 +21,8 @@ from benchmarks.soak.wires import Caller, Http, Json, Miss, WebSocket
 PATIENCE = 60
 
 _KINDS = (
-    *("near_quick", "near_threaded", "near_streamed", "near_failing", "near_asking"),
-    *("far_quick", "far_asking", "resource", "prompt"),
+    *("near_quick", "resource", "prompt") * 4,
+    *("near_threaded", "near_streamed", "near_failing", "near_asking", "far_quick", "far_asking"),
 )
 _CALLS_PER_SESSION = 200
 

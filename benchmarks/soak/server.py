@@ -9,7 +9,8 @@ from mcpipe.auth import BearerAuth, StaticTokens
 from mcpipe.middleware import ConcurrencyLimit, RateLimit, Recovery, Timeout
 
 server, child, backend = Server("soak"), Server("child"), Server("backend")
-server.use(Recovery(), RateLimit(rate=10**6), ConcurrencyLimit(1000), Timeout(120))
+# RateLimit remembers each later round for ten minutes. With few keys, that table is soon full.
+server.use(Recovery(), RateLimit(rate=10**6, max_keys=1000), ConcurrencyLimit(1000), Timeout(120))
 _ledger = os.open(os.environ["SOAK_LEDGER"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
