@@ -134,7 +134,15 @@ class _WebSocket(WSStream):
 
     async def _accept(self, message: Any) -> None:
         self._ping = self.scope["extensions"][PING] = {"heard": True}
+        self.app_put = functools.partial(self._put, self.app_put)
         await super()._accept(message)
+
+    async def _put(self, put: Any, event: Any) -> None:
+        if event["type"] == "websocket.disconnect":  # The app's own failed write may bring us here.
+            with contextlib.suppress(RuntimeError):  # The connection is being cancelled.
+                self.task_group.spawn(put, event)
+        elif not (self.closed or self.idle):
+            await put(event)
 
     async def _handle_events(self) -> None:
         self._ping["heard"] = True
@@ -149,15 +157,8 @@ class _WebSocket(WSStream):
     async def app_send(self, message: Any) -> None:
         if message and message["type"] == PING:
             await self._send_wsproto_event(Ping())
-            return
-        if message and message["type"] == "websocket.close":
-            self.app_put = functools.partial(_unless_message, self.app_put)
-        await super().app_send(message)
-
-
-async def _unless_message(put: Any, event: Any) -> None:
-    if event["type"] != "websocket.receive":
-        await put(event)
+        else:
+            await super().app_send(message)
 
 
 async def _drain_and_raise_shutdown(trigger: Any) -> None:

@@ -26,6 +26,10 @@ def process(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
     shop = Shop(folder, memory_cap=400 * MIB, limits={"body_timeout": 2, "drain_timeout": 600})
     with shop.run(request.param):
+        with Raw(shop.url) as first:
+            first.call("misbehave", how="exit in asyncio")  # It opens a loop, where there is none.
+            first.read(b"Internal error")
+            shop.descriptors = psutil.Process(shop.process.pid).num_fds() - 1
         yield shop
         shop.process.terminate()  # Anything left hanging would hold this up.
         assert shop.process.wait(30) == 0
@@ -37,9 +41,7 @@ def shop(process):
     process.journal.write_text("")
     yield process
     assert call(process.url, "kit_add", a=1, b=1) == "2"
-    server = psutil.Process(process.process.pid)
-    until(lambda: all(each.status == "LISTEN" for each in server.net_connections("tcp")))
-    until(lambda: len(server.net_connections("tcp")) == 1)
+    until(lambda: psutil.Process(process.process.pid).num_fds() <= process.descriptors)
     assert "MemoryError" not in process.log
 
 

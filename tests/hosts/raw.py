@@ -43,10 +43,10 @@ class Raw(contextlib.AbstractContextManager):
 
     def read(self, through=None):
         """Read until `through` has come or, without it, until the end."""
-        data = b""
+        data = bytearray()
         for chunk in self.chunks():
             data += chunk
-            if through and through in data:
+            if through and through in data[-len(chunk + through) :]:
                 return data
         assert not through, data
         return data

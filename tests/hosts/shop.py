@@ -11,6 +11,7 @@ from pathlib import Path
 import trio
 
 from mcpipe import Context, Limits, in_asyncio
+from mcpipe.middleware import RateLimit
 from tests.transports import served
 
 SETTINGS = json.loads(os.environ["SHOP"])
@@ -45,6 +46,13 @@ async def lifespan():
 
 server = served.build(lifespan=lifespan, limits=Limits(**SETTINGS.get("limits", {})))
 app = server.asgi()
+if SETTINGS.get("rate_limited"):
+    server.use(RateLimit(rate=1e-6, key=lambda request: request.params["key"], max_keys=100))
+
+
+@server.resource("note://{name}")
+async def read_note(name: str) -> str:
+    return name
 
 
 @server.tool
