@@ -11,8 +11,7 @@ import os
 
 from mcpipe import Identity, Server
 from mcpipe.auth import BearerAuth, StaticTokens
-from mcpipe.gateway.audit import AuditLog
-from mcpipe.middleware import ErrorMapping, Gate, OnCall, RateLimit, confirm_destructive
+from mcpipe.middleware import AuditLog, ErrorMapping, Gate, OnCall, RateLimit, confirm_destructive
 
 records = {"1": "Ada", "2": "Grace"}
 

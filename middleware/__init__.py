@@ -1,5 +1,6 @@
 """Ready middleware, one to a file. Each works on every transport and both eras."""
 
+from mcpipe.middleware.audit_log import AuditLog
 from mcpipe.middleware.cache import Cache
 from mcpipe.middleware.concurrency_limit import ConcurrencyLimit
 from mcpipe.middleware.error_mapping import ErrorMapping
@@ -17,6 +18,7 @@ from mcpipe.middleware.tracing import Tracing
 
 __all__ = [
     "Allow",
+    "AuditLog",
     "Cache",
     "CallEvent",
     "ConcurrencyLimit",

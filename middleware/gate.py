@@ -86,16 +86,8 @@ class Gate:
         elif (refusal := await _confirm(request, verdict, arguments)) is not None:
             return refusal
         request.state.setdefault(JUDGED, {})[request.catalogue, request.name] = target.definition
-        return await call_next(_as_judged(request, arguments))
-
-
-def _as_judged(request: Request, arguments: Json) -> Request:
-    """Pass on the converted arguments: a backend might read "false" as true."""
-    sent = request.arguments
-    if arguments is sent:
-        return request
-    nulls = {name: None for name in sent if sent[name] is None} if type(sent) is dict else {}
-    return request.replace(params={**request.params, "arguments": nulls | arguments})
+        # The converted arguments are passed on: a backend might read "false" as true.
+        return await call_next(request.replace(params={**request.params, "arguments": arguments}))
 
 
 async def _confirm(request: Request, confirm: Confirm, arguments: Json) -> Result | None:

@@ -75,7 +75,6 @@ class RateLimit:
         key: Callable[[Request], object] = caller_key,
         free: Callable[[Request], bool] = is_free,
         max_keys: int = 100_000,
-        buckets: Buckets | None = None,
     ) -> None:
         self._rate = rate
         self._burst = max(1, rate) if burst is None else burst
@@ -83,8 +82,8 @@ class RateLimit:
             raise ValueError("RateLimit needs a rate above 0 and a burst of at least 1")
         self._key = key
         self._free = free
-        self._buckets = buckets or MemoryBuckets(max_keys)
-        self._rounds = buckets or MemoryBuckets(max_keys)
+        self._buckets = MemoryBuckets(max_keys)
+        self._rounds = MemoryBuckets(max_keys)
         self._mark = f"mcpipe.rate_limit/{rate}/{self._burst}"
 
     async def __call__(self, request: Request, call_next: Handler) -> Result:
@@ -117,7 +116,7 @@ class RateLimit:
     async def _take(
         self, request: Request, own: Buckets, key: str, rate: float, burst: float
     ) -> float:
-        if (shared := request.peer.buckets) is not None and type(own) is MemoryBuckets:
+        if (shared := request.peer.buckets) is not None:
             server = request.catalogue.owner.name if isinstance(request.catalogue, Router) else ""
             with contextlib.suppress(ConnectionError):
                 return await shared.take(f"{server}/{self._mark}/{key}", rate, burst)

@@ -14,8 +14,16 @@ import tickets
 
 from mcpipe import Command, Identity, Proxy, Server
 from mcpipe.auth import BearerAuth, StaticTokens
-from mcpipe.gateway.audit import AuditLog
-from mcpipe.middleware import Gate, Logging, OnCall, RateLimit, Retry, Timeout, confirm_destructive
+from mcpipe.middleware import (
+    AuditLog,
+    Gate,
+    Logging,
+    OnCall,
+    RateLimit,
+    Retry,
+    Timeout,
+    confirm_destructive,
+)
 from mcpipe.openapi import from_openapi
 
 HERE = Path(__file__).parent

@@ -21,6 +21,8 @@ POLICY = contextvars.ContextVar[Policy]("mcpipe.policy")
 
 
 class TokenVerifier(Protocol):
+    """What `BearerAuth` takes."""
+
     def verify(self, token: str, /) -> Identity | Awaitable[Identity | None] | None:
         """Return whom the token belongs to. None or an exception refuses it."""
 

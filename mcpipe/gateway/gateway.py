@@ -11,13 +11,12 @@ import trio
 
 from mcpipe.client.command import Command
 from mcpipe.gateway import document
-from mcpipe.gateway.audit import AuditLog
 from mcpipe.gateway.config import Config, read_config
 from mcpipe.gateway.document import Node
 from mcpipe.gateway.resource_tools import ResourceTools
 from mcpipe.gateway.tool_filter import ToolFilter, ToolRules
 from mcpipe.gateway.variables import workspace_of
-from mcpipe.middleware import Gate, OnCall, RateLimit, confirm_destructive
+from mcpipe.middleware import AuditLog, Gate, OnCall, RateLimit, confirm_destructive
 from mcpipe.pipeline.caller import Identity
 from mcpipe.pipeline.request import Handler, Middleware, Request, Result
 from mcpipe.protocol.errors import FORBIDDEN, Refusal

@@ -22,4 +22,5 @@ def summary(error: BaseException) -> str:
     if isinstance(cause, SyntaxError) and cause.filename:
         places, text = [(cause.filename, cause.lineno)], cause.msg
     where = "{}, line {}: ".format(*places[-1]) if places else ""
-    return f"{where}{type(cause).__name__}: {' '.join(text.split())}"
+    kind = "" if type(cause).__module__.startswith("mcpipe.") else f"{type(cause).__name__}: "
+    return f"{where}{kind}{' '.join(text.split())}"

@@ -78,7 +78,9 @@ class Request:
     @property
     def name(self) -> str | None:
         """The name of the tool or prompt, or the URI, that the request is about."""
-        name = self.params.get("name") or self.params.get("uri")
+        params = self.params  # A stray key must not stand in for the one that routes the request.
+        by_uri = "uri" in params and self.method not in ("tools/call", "prompts/get")
+        name = params["uri"] if by_uri else params.get("name")
         return name if isinstance(name, str) else None
 
     @property

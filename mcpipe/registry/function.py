@@ -107,8 +107,7 @@ class Parameters:
         except (TypeError, ValueError, NameError) as error:
             culprit = "" if isinstance(error, TypeError) else _first_invalid(self.members)
             raise TypeError(f"{function.name}: {culprit}{error}") from None
-        # For these, null is not the same as "left out", though the schema does not show it.
-        self._nullable = [
+        self.schema.nullable = [
             member.name
             for member in self.members
             if not member.required
@@ -116,23 +115,24 @@ class Parameters:
             and hints.without_none(member.hint) is not member.hint
         ]
 
-    def values(self, checked: Json, sent: Any = None) -> Json:
+    def values(self, checked: Json) -> Json:
+        if not self._readers:
+            return checked
         values = dict(checked)
         for name, value in checked.items():
-            if read := self._readers.get(name):
+            if (read := self._readers.get(name)) and not (
+                value is None and name in self.schema.nullable
+            ):
                 try:
                     values[name] = read(value)
                 except Exception as error:
                     raise validation.invalid(structure.problems(error, name)) from error
-        for name in self._nullable:
-            if type(sent) is dict and name in sent and sent[name] is None:
-                values[name] = None
         return values
 
     def from_text(self, arguments: Any) -> Json:
         """Read arguments that travel as strings, as those of prompts and URIs do."""
         try:
-            return self.values(self.schema.repaired(arguments), arguments)
+            return self.values(self.schema.repaired(arguments))
         except InvalidArguments as error:
             raise McpError(INVALID_PARAMS, error.message) from None
 

@@ -70,7 +70,7 @@ class Tool(Item):
     async def serve(self, ctx: Context) -> Result:
         arguments = self.checker.check(ctx.request)
         if self._parameters is not None:
-            arguments = self._parameters.values(arguments, ctx.request.params.get("arguments"))
+            arguments = self._parameters.values(arguments)
         else:
             arguments = {self._whole: arguments} if self._whole else {}
         value = await self._function(ctx, arguments)

@@ -52,6 +52,8 @@ class InputSchema(Schema):
         super().__init__(schema)
         self._derived = derived
         self._ignore_unknown = ignore_unknown
+        #: For these, null is not the same as "left out", though the schema does not show it.
+        self.nullable: list[str] = []
 
     @functools.cached_property
     def mirrors(self) -> tuple[headers.Mirror, ...]:
@@ -74,7 +76,8 @@ class InputSchema(Schema):
         if type(result) is not dict:
             raise McpError(INVALID_PARAMS, '"arguments" must be an object')
         if self.accepts(result):
-            return result
+            sent = arguments if type(arguments) is dict else {}
+            return result | {name: None for name in self.nullable if sent.get(name, 0) is None}
         if self.accepts(arguments):
             return dict(arguments)
         raise invalid(self.problems(result))

@@ -233,3 +233,33 @@ async def test_a_legacy_confirmation_cannot_be_forged_or_reused(http, bearer, ra
         await reply(question, {**YES, "action": "decline"}, alice)
         assert text_of(await anext(events)) == "The user declined the call"
     assert ran == [1]
+
+
+async def test_the_gate_sees_a_null_that_the_tool_will_get(connect):
+    seen = []
+
+    async def prune(keep: int | None = 10, note: str = "") -> str:
+        return repr(keep)
+
+    gate = Gate(lambda request, tool, arguments: seen.append(arguments))
+    async with connect(serving(prune, middleware=[gate])) as client:
+        assert (await client.call_tool("prune", {"keep": None, "note": None})).text == "None"
+    assert seen == [{"keep": None}]
+
+
+@pytest.mark.parametrize(
+    ("method", "routed"), [("resources/read", "x://secret"), ("tools/call", "secret")]
+)
+async def test_middleware_sees_the_name_that_routes_a_request(connect, method, routed):
+    seen = []
+
+    async def watch(request, call_next):
+        seen.append(request.name)
+        return await call_next(request)
+
+    server = Server("s", middleware=[watch])
+    server.add_tool(lambda: "tool", name="secret")
+    server.add_resource("x://secret", "text")
+    async with connect(server) as client:
+        await client.request(method, {"name": "secret", "uri": "x://secret"})
+    assert seen[-1] == routed

@@ -8,8 +8,6 @@ import trio
 
 from mcpipe.middleware.on_call import CallEvent
 
-__all__ = ["AuditLog"]
-
 FORMAT_VERSION = 1
 
 _MAX_NAME_CHARS = 200
