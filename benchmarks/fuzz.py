@@ -252,10 +252,10 @@ async def _http(version: str) -> AsyncIterator[tuple[Any, dict[str, str]]]:
         async def send(event: Any) -> None:
             events.append(event)
             for line in event.get("body", b"").splitlines():
-                if line.startswith(b"data: {") and b'"elicitation/create"' in line:
-                    if "method" in (question := json.loads(line[6:])):
-                        answer = {"jsonrpc": "2.0", "id": question["id"], "result": {}}
-                        await post(headers, json.dumps(answer).encode())
+                said = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+                if said.get("method") == "elicitation/create":
+                    answer = {"jsonrpc": "2.0", "id": said["id"], "result": {}}
+                    await post(headers, json.dumps(answer).encode())
 
         pairs = [(k.encode(), v.encode(errors="surrogatepass")) for k, v in headers.items()]
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": pairs}

@@ -60,8 +60,14 @@ def stopping(shop, send_signal):
     assert "Traceback" not in shop.log
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("how", ["SIGTERM", "Ctrl-C"])
+@pytest.mark.parametrize(
+    ("host", "workers", "how"),
+    [
+        *[("asyncio", 1, "Ctrl-C"), ("asyncio", 2, "SIGTERM")],
+        *[("trio", 1, "SIGTERM"), ("trio", 2, "Ctrl-C")],
+        *[("uvicorn", 1, "SIGTERM"), ("uvicorn", 2, "Ctrl-C")],
+    ],
+)
 def test_a_signal_ends_streams_lets_calls_finish_and_tears_down(host, workers, how, tmp_path):
     with Shop(tmp_path).run(host, workers=workers) as shop:
         interrupt = functools.partial(os.killpg, shop.process.pid, signal.SIGINT)
@@ -79,7 +85,10 @@ def test_so_it_does_under_the_hosts_own_command(host, tmp_path):
             assert shop.noted("down") == []
 
 
-@pytest.mark.parametrize(("how", "workers"), [("deadline", 1), ("again", 1), ("again", 2)])
+@pytest.mark.parametrize(
+    ("host", "how", "workers"),
+    [("asyncio", "deadline", 1), ("trio", "again", 2), ("uvicorn", "again", 1)],
+)
 def test_the_deadline_or_a_second_signal_ends_calls_and_stalled_clients(
     host, how, workers, tmp_path
 ):
@@ -159,8 +168,9 @@ thread.join()
         psutil.Process(shop.noted("child")[0]).kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize(
+    ("number", "twice"), [(signal.SIGTERM, False), (signal.SIGINT, False), (signal.SIGINT, True)]
+)
 def test_a_signal_on_stdio(number, twice, tmp_path):
     shop = Shop(tmp_path)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

@@ -2,13 +2,13 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from wsproto import events
 
 from mcpipe import Identity, Limits
 from mcpipe.auth import BearerAuth, StaticTokens
-from tests.hosts.hosting import Shop, call, call_of, hosted, until
+from tests.hosts.hosting import Shop, call, call_of, hosted, post, until
 from tests.hosts.raw import WebSocket
 from tests.transports import served
 from tests.wire import text_of
@@ -75,12 +75,16 @@ def test_a_disconnect_cancels_the_sockets_calls(host):
         assert call(url, "kit_wait", event="x abandoned") == "x abandoned"
 
 
-@pytest.mark.parametrize("tool", ["slow", "chatter"])
-def test_a_peer_that_stops_answering_pings_is_dropped(host, tool, tmp_path):
-    with Shop(tmp_path, limits={"keep_alive": 0.4}).run(host) as shop:
-        with WebSocket(shop.url) as socket:
-            if tool == "slow":
-                for _ in range(2):
-                    socket.emit(next(socket.events).response())
-            socket.call(tool)
-            assert until(lambda: shop.noted("ended") or shop.noted("silenced"))
+def test_only_a_peer_that_stops_answering_pings_is_dropped(host, tmp_path):
+    with Shop(tmp_path, limits={"keep_alive": 1}).run(host) as shop:
+        with WebSocket(shop.url) as quiet, WebSocket(shop.url) as full, WebSocket(shop.url) as live:
+            quiet.call("slow")
+            full.call("chatter")
+            live.call("kit_wait", event="go")
+            with ThreadPoolExecutor(1) as pool:
+                reply = pool.submit(live.receive)
+                try:
+                    until(lambda: shop.noted("ended") and shop.noted("silenced"))
+                finally:
+                    post(shop.url, "kit_fire", event="go")
+            assert text_of(reply.result()) == "go"
