@@ -51,6 +51,7 @@ class Replica:
             yield
             await self._rounds.finish()
             await self._changes.flush()
+            await self._mail.finish()
 
     def _recover(self) -> None:
         self._changes.resync()

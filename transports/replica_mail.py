@@ -64,6 +64,7 @@ class Mail:
         self._nursery = nursery
         self._unconfirmed: dict[str, trio.Event] = {}
         self._seen: OrderedDict[str, None] = OrderedDict()
+        self._receipts_due = 0
         self._warned = False
 
     @property
@@ -115,11 +116,22 @@ class Mail:
     def _is_new(self, message: Json) -> bool:
         if (ticket := message.get("ticket")) is None:
             return True
-        self._nursery.start_soon(self.send, "receipt", {"for": ticket}, message["from"])
+        self._receipts_due += 1
+        self._nursery.start_soon(self._confirm, ticket, message["from"])
         is_new, self._seen[ticket] = ticket not in self._seen, None
         if len(self._seen) > _MAX_TICKETS:
             self._seen.popitem(last=False)
         return is_new
+
+    async def _confirm(self, ticket: str, to: str) -> None:
+        await self.send("receipt", {"for": ticket}, to)
+        self._receipts_due -= 1
+
+    async def finish(self) -> None:
+        """The message that let our last call end must not look lost to its sender."""
+        with trio.move_on_after(_RECEIPT_SECONDS):
+            while self._receipts_due:
+                await trio.sleep(0.01)
 
     def _read_receipt(self, message: Json) -> None:
         if (confirmed := self._unconfirmed.get(message["for"])) is not None:

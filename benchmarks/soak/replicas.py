@@ -47,7 +47,17 @@ class _Load(Load):
 
 async def run(worker_class: str, rounds: int, calls: int) -> None:
     with Lab(worker_class) as lab:
-        redis = lab.run("redis-server", "--bind", "127.0.0.1", "--port", "PORT", "--save", "")
+        redis = lab.run(
+            "redis-server",
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            "PORT",
+            "--save",
+            "",
+            "--logfile",
+            "redis.log",
+        )
         flags = ("--redis", f"redis://127.0.0.1:{redis.port}", "--trust-proxy", "127.0.0.1")
         replicas, port = [lab.serve(*flags) for _ in range(2)], free_port()
         (lab.folder / "nginx.conf").write_text(_NGINX % (*(each.port for each in replicas), port))
