@@ -3,7 +3,7 @@
 - On the trio worker an exception in any connection ends the whole server. A non-ASCII
   Sec-WebSocket-Protocol header is enough, before the app runs.
 - A write to a stalled reader never ends, nor does one over HTTP/2 to a client that has left.
-- HTTP/2 buffers without limit for a client that opens no window, and so does a WebSocket whose
+- HTTP/2 buffers without limit for a client that reads slowly, and so does a WebSocket whose
   message is already too large.
 - A connection that the client has closed stays open here until the keep-alive timeout.
 - On the asyncio worker, closing TLS waits 30 s for the farewell of an idle client.
@@ -118,7 +118,13 @@ class _TrioConnection(_Connection, on_trio.TCPServer):
 
 class _Http2Buffer(h2.StreamBuffer):
     async def pop(self, max_length: int) -> bytes:
-        return await super().pop(max_length) if max_length or not self.buffer else b""
+        data = bytes(self.buffer[:max_length])
+        del self.buffer[:max_length]
+        if len(self.buffer) < h2.BUFFER_LOW_WATER:  # hypercorn measures `data` here.
+            await self._paused.set()
+        if not self.buffer:
+            await self._is_empty.set()
+        return data
 
 
 class _Http2(h2.H2Protocol):

@@ -172,6 +172,20 @@ def test_a_stalled_reader_holds_back_only_its_own_call(shop):
         until(lambda: shop.noted("silenced"))
 
 
+@on_hypercorn
+def test_so_does_an_http2_client_that_reads_a_byte_at_a_time(shop):
+    with Http2(shop.url) as client:
+        client.call("chatter")
+        while client.protocol.remote_flow_control_window(1):
+            client.expect(h2.events.DataReceived)
+        for _ in range(50):
+            for stream in (None, 1):
+                client.protocol.increment_flow_control_window(1, stream)
+            client.flush()
+            client.expect(h2.events.DataReceived)
+        assert len(shop.noted("said")) < 10
+
+
 def test_a_websocket_flood_that_is_never_read_is_held_back(shop):
     with WebSocket(shop.url) as socket, pytest.raises(TimeoutError):
         text = call_of("kit_echo", text="x" * 50_000)[1].decode()
