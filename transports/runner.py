@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import signal
 import socket
@@ -12,7 +13,8 @@ from collections.abc import AsyncIterator, Callable
 import attrs
 import trio
 
-from mcpipe.pipeline.failures import leaves, logger
+from mcpipe.pipeline.blame import summary
+from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.tasks import background
 from mcpipe.transports import bridge, hosts, workers
 from mcpipe.transports.asgi import App, as_list
@@ -156,9 +158,9 @@ def _work(
             with asyncio.Runner(loop_factory=hosts.loop_factory(worker_class)) as loop:
                 loop.run(as_guest())
     except Exception as error:
-        cause = next(leaves(error))
+        in_full = serving or logger.isEnabledFor(logging.DEBUG)
         doing = "while serving" if serving else "to start"
-        logger.error("%r failed %s: %s", app.service.name, doing, cause, exc_info=error)
+        logger.error("%r failed %s: %s", app.service.name, doing, summary(error), exc_info=in_full)
         return 1 if serving else workers.CANNOT_START
     finally:
         last_resort.cancel()

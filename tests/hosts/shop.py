@@ -71,8 +71,8 @@ async def chatter(ctx: Context) -> None:
     """Sends 1 GB, if nothing holds it back."""
     try:
         for step in range(10_000):
-            await ctx.progress(step, message="x" * 100_000)
             note("said")
+            await ctx.progress(step, message="x" * 100_000)
     finally:
         note("silenced")
 
