@@ -130,15 +130,16 @@ class App:
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         elif trio.lowlevel.in_trio_task():
-            await self._serve(scope, receive, send)
+            await self._serve(scope, receive, send, [])
         else:
             await bridge.serve(self._serve, scope, receive, send)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, early: list[Any]) -> None:
         request = read_request(scope)
         if self._proxies:
             request = self._proxies.resolve(request)
-        io = (HttpIO if scope["type"] == "http" else websocket.Handshake)(request, receive, send)
+        kind = HttpIO if scope["type"] == "http" else websocket.Handshake
+        io = kind(request, receive, send, early)
         try:
             if scope["type"] != "http":
                 await receive()

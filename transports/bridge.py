@@ -10,24 +10,39 @@ import contextvars
 import functools
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
+import attrs
 import trio
 
 from mcpipe.pipeline.aio import HOST, in_asyncio
+from mcpipe.pipeline.tasks import eagerly
 from mcpipe.transports.http_io import Receive, Scope, Send
 
 T = TypeVar("T")
 
 _SHORT_BODY_SECONDS = 0.05
+_LINGER_TICKS = 4
 _guests: dict[asyncio.AbstractEventLoop, "Guest"] = {}
+
+
+@attrs.define(eq=False)
+class _Job:
+    function: Callable[[], Coroutine[Any, Any, Any]]
+    context: contextvars.Context
+    done: asyncio.Event
+    scope: trio.CancelScope | None = None
+    outcome: Any = asyncio.CancelledError  # Unless it ends by itself.
 
 
 class Guest:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._ready, self._ended = asyncio.Event(), asyncio.Event()
+        self._jobs: deque[_Job] = deque()
+        self._idle = trio.lowlevel.ParkingLot()
         self._owner = loop.create_task(self._own(), name="trio", context=contextvars.Context())
 
     @classmethod
@@ -52,6 +67,7 @@ class Guest:
                 await self._ended.wait()
             except asyncio.CancelledError:
                 await self._ready.wait()
+                self.nursery.start_soon(self._work)  # For the jobs that still wait.
                 self.nursery.cancel_scope.cancel()
                 await self._ended.wait()
                 raise
@@ -63,34 +79,57 @@ class Guest:
         HOST.set(self._loop)
         async with trio.open_nursery() as self.nursery:
             self._ready.set()
+            self.nursery.start_soon(self._work)
             await trio.sleep_forever()
 
-    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+    async def _work(self) -> None:
+        """Do job after job. One that has to wait keeps this task, and another takes over."""
+        relieved = False
+
+        def hand_over() -> None:
+            nonlocal relieved
+            relieved = True
+            self.nursery.start_soon(self._work)
+
+        with trio.CancelScope() as scope:
+            while not relieved:
+                await self._wait_for_a_job()
+                job = self._jobs.popleft()
+                job.scope = scope
+                try:
+                    job.outcome = await eagerly(job.function(), hand_over, job.context)
+                except (Exception, SystemExit) as error:
+                    job.outcome = error
+                finally:
+                    job.done.set()
+
+    async def _wait_for_a_job(self) -> None:
+        for _ in range(_LINGER_TICKS):  # Once idle, trio is woken by way of another thread.
+            if self._jobs:
+                return
+            await trio.lowlevel.checkpoint()
+        while not self._jobs:
+            await self._idle.park()
+
+    async def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run `function` on trio. Cancelling this cancels it, and waits for it to end."""
-        done, scope = asyncio.Event(), trio.CancelScope()
-        outcome: Any = asyncio.CancelledError()
-
-        async def on_trio() -> None:
-            nonlocal outcome
-            try:
-                with scope:
-                    outcome = await function()
-            except (Exception, SystemExit) as error:
-                outcome = error
-            finally:
-                done.set()
-
-        self.nursery.start_soon(on_trio, name="request")
+        if self._owner.cancelling():
+            self.nursery.start_soon(self._work)
+        self._jobs.append(job := _Job(function, contextvars.copy_context(), asyncio.Event()))
+        if self._idle:
+            self._idle.unpark()
         try:
-            await done.wait()
+            await job.done.wait()
         except asyncio.CancelledError:
-            if not done.is_set():
-                scope.cancel()
-                await done.wait()
+            if job.scope is None:
+                self._jobs.remove(job)
+            elif not job.done.is_set():
+                job.scope.cancel()
+                await job.done.wait()
             raise
-        if isinstance(outcome, BaseException):
-            raise outcome
-        result: T = outcome
+        if isinstance(job.outcome, BaseException) or job.outcome is asyncio.CancelledError:
+            raise job.outcome
+        result: T = job.outcome
         return result
 
 
@@ -137,14 +176,10 @@ async def serve(app: Callable[..., Any], scope: Scope, receive: Receive, send: S
     early: list[Any] = []
     held: list[Any] = []
     if scope["type"] == "http" and b"expect" not in dict(scope["headers"]):
-        with contextlib.suppress(TimeoutError):  # A refusal must not wait for a slow body.
-            async with asyncio.timeout(_SHORT_BODY_SECONDS):
-                early.append(await receive())
-                if early[0].get("more_body"):  # hypercorn ends a body with an event of its own.
-                    early.append(await receive())
+        await _read_short_body(receive, early)
 
     async def trio_receive() -> Any:
-        return early.pop(0) if early else await in_asyncio(receive())
+        return await in_asyncio(receive())
 
     async def trio_send(event: Any) -> None:
         is_whole = bool(held) and not event.get("more_body")
@@ -156,5 +191,21 @@ async def serve(app: Callable[..., Any], scope: Scope, receive: Receive, send: S
         while held:
             await send(held.pop(0))
 
-    await guest.run(functools.partial(app, scope, trio_receive, trio_send))
+    await guest.run(functools.partial(app, scope, trio_receive, trio_send, early))
     await send_held()
+
+
+async def _read_short_body(receive: Receive, events: list[Any]) -> None:
+    async def read() -> None:
+        events.append(await receive())
+        if events[0].get("more_body"):  # hypercorn ends a body with an event of its own.
+            events.append(await receive())
+
+    def limit_the_wait() -> None:  # A refusal must not wait for a slow body.
+        patience.reschedule(asyncio.get_running_loop().time() + _SHORT_BODY_SECONDS)
+
+    try:
+        async with asyncio.timeout(None) as patience:
+            await eagerly(read(), limit_the_wait)
+    except TimeoutError:
+        return

@@ -20,6 +20,7 @@ Header: TypeAlias = tuple[bytes, bytes]
 
 _JSON = (b"content-type", b"application/json")
 _LINGER_SECONDS = 5
+_NO_DEADLINE = contextlib.nullcontext()
 
 
 class HttpError(Exception):
@@ -71,7 +72,12 @@ def accepted(header: str) -> tuple[bool, bool]:
 
 
 class HttpIO:
-    def __init__(self, request: HttpRequest, receive: Receive, send: Send) -> None:
+    """`early` holds the events that have been received already."""
+
+    def __init__(
+        self, request: HttpRequest, receive: Receive, send: Send, early: list[Any]
+    ) -> None:
+        self._early = early
         self.request = request
         self.send = send
         #: Sent with the response, whatever it is.
@@ -85,7 +91,8 @@ class HttpIO:
         limit, declared = limits.max_message_bytes, self.request.headers.get("content-length", "")
         too_large = declared.isdecimal() and (len(declared) > 20 or int(declared) > limit)
         body = bytearray()
-        with trio.move_on_after(limits.body_timeout):
+        is_here = self._early and not self._early[-1].get("more_body")
+        with _NO_DEADLINE if is_here else trio.move_on_after(limits.body_timeout):
             while not too_large and self._more_body:
                 body += await self._next_chunk()
                 too_large = len(body) > limit
@@ -99,7 +106,7 @@ class HttpIO:
         return bytes(body)
 
     async def _next_chunk(self) -> bytes:
-        event = await self.receive()
+        event = self._early.pop(0) if self._early else await self.receive()
         self._gone = event["type"] == "http.disconnect"
         self._more_body = event.get("more_body", False)
         chunk: bytes = event.get("body", b"")

@@ -104,8 +104,6 @@ def _serve_http(
     options: Any = dict(app.options)
     for name in _LISTS:
         options[name] = [*asgi.as_list(options.get(name, ())), *flags.pop(name)]
-    if flags["host"] not in ("0.0.0.0", "::"):
-        options["allowed_hosts"].append(flags["host"])
     try:
         if redis:
             from mcpipe.redis import Redis

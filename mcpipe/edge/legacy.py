@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.25
 _QUESTION_ID = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}")
 _MODERN_ONLY = ("server/discover", "subscriptions/listen")
 _NOTED = ("resources/subscribe", "resources/unsubscribe", "logging/setLevel")
-_MAX_REMEMBERED_BYTES = 16 * 1024  # Of what a client says about itself, which its session keeps.
+_MAX_REMEMBERED_BYTES = 32 * 1024  # Of what a client says about itself, which its session keeps.
 
 
 def asker_of(question_id: object) -> str | None:
@@ -118,7 +118,8 @@ class Legacy(Adapter):
             raise McpError(INVALID_PARAMS, "capabilities and clientInfo must be objects")
         if info and "icons" in info:
             info = {key: value for key, value in info.items() if key != "icons"}
-        if len(repr((capabilities, info))) > _MAX_REMEMBERED_BYTES:
+        text = repr((capabilities, info))  # Kept in memory, even an empty value takes 64 bytes.
+        if len(text) + 64 * sum(map(text.count, ",{[")) > _MAX_REMEMBERED_BYTES:
             problem = f"capabilities and clientInfo are over {_MAX_REMEMBERED_BYTES} bytes"
             raise McpError(errors.LIMIT_EXCEEDED, problem)
         return Session(version, downgrade.client_capabilities(version, capabilities), info)

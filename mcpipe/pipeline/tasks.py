@@ -13,14 +13,18 @@ T = TypeVar("T")
 
 
 @types.coroutine
-def eagerly(work: Coroutine[Any, Any, T], on_block: Callable[[], object]) -> Generator[Any, Any, T]:
+def eagerly(
+    work: Coroutine[Any, Any, T],
+    on_block: Callable[[], object],
+    context: contextvars.Context | None = None,
+) -> Generator[Any, Any, T]:
     """Await `work` in this task, and call `on_block` when it first has to wait.
 
     Most calls finish without waiting, and starting a task costs more than such a call. So the
     tasks that only a waiting call needs, such as another reader, are started by `on_block`. Like
-    a task, `work` gets its own copy of the context variables.
+    a task, `work` gets its own copy of the context variables, or else `context`.
     """
-    run = contextvars.copy_context().run
+    run = (contextvars.copy_context() if context is None else context).run
     try:
         trap = run(work.send, None)
         on_block()

@@ -108,11 +108,12 @@ def _id_of(value: Any) -> RequestId | None:
 
 
 def _reply(value: Json) -> Message:
-    match value:
-        case {"error": {"code": int(code), "message": str(message)} as error}:
-            return Reply(_id_of(value), McpError(code, message, error.get("data")))
-        case {"result": dict(result)} if value.get("error") is None:
-            return Reply(_id_of(value), result)
+    result, error = value.get("result"), value.get("error")
+    if error is None and type(result) is dict:
+        return Reply(_id_of(value), result)
+    match error:
+        case {"code": int(code), "message": str(message), **rest}:
+            return Reply(_id_of(value), McpError(code, message, rest.get("data")))
     return _refuse(value, 'it needs an object as "result", or an "error" with code and message')
 
 
