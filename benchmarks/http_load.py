@@ -49,6 +49,8 @@ def against(
         cpu_us = (cpu - cpu_before) / count * 1e6
         return Sample(count / duration_us * 1e6, p50_us / 1000, p99_us / 1000, cpu_us, rss)
 
+    call = b"1".join(work.call())  # Some servers take seconds over their first.
+    httpx2.post(url, content=call, headers=headers, trust_env=False, timeout=60).raise_for_status()
     measure(1)
     return measure
 
