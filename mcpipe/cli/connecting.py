@@ -46,7 +46,8 @@ header_flag = click.option(
 def flags(command: F) -> F:
     """Add the flags whose values `use` takes as keyword arguments."""
     version = click.option("--protocol-version", type=click.Choice(versions.ALL))
-    timeout = click.option("--timeout", type=float, help="Seconds to wait for each reply.")
+    seconds = click.FloatRange(0, min_open=True)
+    timeout = click.option("--timeout", type=seconds, help="Seconds to wait for each reply.")
     scope = click.option(
         "--scope", "scopes", multiple=True, help="For a local server: a scope that the caller has."
     )

@@ -165,3 +165,9 @@ def test_a_mistake_is_one_line(mcpipe, folder, arguments, cause):
     assert done.returncode != 0
     assert len(lines) == 1, done.stderr
     assert cause in lines[0]
+
+
+def test_a_timeout_must_be_positive(mcpipe):
+    done = mcpipe("call", "shop.py", "math_add", "a=1", "--timeout=-1")
+    assert done.returncode == 2
+    assert "Invalid value for '--timeout'" in done.stderr
