@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import trio
 
-from mcpipe.edge.connection import Wire
 from mcpipe.edge.seal import Seal
 from mcpipe.edge.serve import serve_until_signalled, serve_wire
 from mcpipe.edge.settings import Settings
@@ -198,9 +197,6 @@ class Server(Registry):
             await (serve_until_signalled if signals else serve_wire)(
                 self, self.settings, wire, identity
             )
-
-    async def _serve_wire(self, wire: Wire, identity: Identity | None) -> None:
-        await serve_wire(self, self.settings, wire, identity)
 
     async def serve_http(
         self,
