@@ -41,6 +41,8 @@ def main(rounds: int, seconds: int, only: str, no_peers: bool, output: Path, **o
     """Benchmark mcpipe beside its peers. Nothing else should run meanwhile."""
     yours = _own_cases(**own)
     chosen = yours or [case for case in cases() if only.lower() in case.title.lower()]
+    if not chosen and only.lower() not in _SELF:
+        raise click.ClickException(f"No row has {only!r} in its title")
     if any("HTTP" in case.title for case in chosen) and not shutil.which("wrk"):
         raise click.ClickException("The HTTP rows need wrk on PATH")
     rows = []
@@ -49,9 +51,9 @@ def main(rounds: int, seconds: int, only: str, no_peers: bool, output: Path, **o
         names = [name for name in case.contenders if not no_peers or name in (OURS, GUARDED)]
         try:
             rows += (found := _run(case, names, rounds, seconds))
-        except WrongReply as error:
+        except (WrongReply, OSError) as error:
             notes = "\n".join(getattr(error, "__notes__", ()))
-            raise click.ClickException(f"{case.title}: {error}\n{notes}") from None
+            raise click.ClickException(f"{case.title}: {error}\n{notes}".strip()) from None
         print(report.table(found), flush=True)
     itself = {} if yours or only.lower() not in _SELF else overheads.measure(rounds)
     if itself:

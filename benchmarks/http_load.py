@@ -33,7 +33,8 @@ def against(
 ) -> Callable[[int], Sample]:
     headers = _opened(url, work, extra or {})
     options = [part for name, value in headers.items() for part in ("-H", f"{name}: {value}")]
-    expected = f'"text":{json.dumps(work.expect)}' if work.expect is not None else '"content"'
+    call = b"1".join(work.call())  # Some servers take seconds over their first.
+    expected = _mark(work, _post(url, call, headers).text)
     first_ids = itertools.count(10**7, 10**7)
 
     def measure(seconds: int) -> Sample:
@@ -49,10 +50,31 @@ def against(
         cpu_us = (cpu - cpu_before) / count * 1e6
         return Sample(count / duration_us * 1e6, p50_us / 1000, p99_us / 1000, cpu_us, rss)
 
-    call = b"1".join(work.call())  # Some servers take seconds over their first.
-    httpx2.post(url, content=call, headers=headers, trust_env=False, timeout=60).raise_for_status()
     measure(1)
     return measure
+
+
+def _mark(work: Work, reply: str) -> str:
+    """Return what every right reply holds, in the spelling of the server that wrote this one."""
+    if work.expect is None:
+        marks = ['"content"']
+    else:
+        texts = [json.dumps(work.expect, ensure_ascii=escaped) for escaped in (True, False)]
+        marks = [f'"text":{space}{text}' for space in ("", " ") for text in texts]
+    for mark in marks:
+        if mark in reply:
+            return mark
+    raise WrongReply(reply[:500])
+
+
+def _post(url: str, message: bytes, headers: Mapping[str, str]) -> httpx2.Response:
+    try:
+        response = httpx2.post(url, content=message, headers=headers, trust_env=False, timeout=60)
+    except httpx2.TransportError as error:
+        raise WrongReply(f"{url} does not answer: {error}") from None
+    if not response.is_success:
+        raise WrongReply(f"{url} answered {response.status_code} {response.text[:500]}")
+    return response
 
 
 def _opened(url: str, work: Work, extra: Mapping[str, str]) -> dict[str, str]:
@@ -60,8 +82,7 @@ def _opened(url: str, work: Work, extra: Mapping[str, str]) -> dict[str, str]:
     accept = "application/json, text/event-stream"
     headers = {"Content-Type": "application/json", "Accept": accept, **extra}
     for message in work.handshake():
-        response = httpx2.post(url, content=message, headers=headers, trust_env=False, timeout=60)
-        if session := response.raise_for_status().headers.get("mcp-session-id"):
+        if session := _post(url, message, headers).headers.get("mcp-session-id"):
             headers["Mcp-Session-Id"] = session
     headers["MCP-Protocol-Version"] = work.version
     if work.version == MODERN:
