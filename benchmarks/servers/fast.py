@@ -1,5 +1,6 @@
-"""FastMCP, with JSON replies and no request logging."""
+"""FastMCP on uvloop, with JSON replies and no request logging."""
 
+import uvloop
 from fastmcp import FastMCP
 
 server = FastMCP("bench")
@@ -12,6 +13,6 @@ async def add(a: int, b: int) -> int:
 
 
 if __name__ == "__main__":
-    server.run(show_banner=False, log_level="WARNING")
+    uvloop.run(server.run_async(show_banner=False, log_level="WARNING"))
 else:
     app = server.http_app(json_response=True)

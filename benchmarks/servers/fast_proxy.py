@@ -1,8 +1,8 @@
 """FastMCP's proxy over one stdio backend, with one session that every call reuses."""
 
-import asyncio
 import sys
 
+import uvloop
 from fastmcp import Client
 from fastmcp.client.transports import StdioTransport
 from fastmcp.server import create_proxy
@@ -13,4 +13,4 @@ async def main() -> None:
         await create_proxy(backend).run_async(show_banner=False, log_level="WARNING")
 
 
-asyncio.run(main())
+uvloop.run(main())

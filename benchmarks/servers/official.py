@@ -1,4 +1,4 @@
-"""The official Python SDK, with JSON replies and no request logging."""
+"""The official Python SDK on uvloop, with JSON replies and no request logging."""
 
 from mcp.server import MCPServer
 
@@ -12,6 +12,8 @@ async def add(a: int, b: int) -> int:
 
 
 if __name__ == "__main__":
-    server.run()
+    import uvloop  # Only here: under hypercorn it would count as memory, and do nothing.
+
+    uvloop.run(server.run_stdio_async())
 else:
     app = server.streamable_http_app(json_response=True)
