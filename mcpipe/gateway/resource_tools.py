@@ -53,13 +53,13 @@ class ResourceTools:
         """Return a resource's text, or a short description of its blob."""
         return await _read(_Clients(self._clients or {}), server, uri)
 
-    def register(self, on: Server) -> None:
+    def register(self, server: Server) -> None:
         """Add both tools to a server."""
 
         def servers(ctx: Context) -> _Servers:
             return _Mounts(ctx.request) if self._clients is None else _Clients(self._clients)
 
-        @on.tool(read_only=True)
+        @server.tool(read_only=True)
         async def list_mcp_resources(ctx: Context, server: str | None = None) -> ToolResult:
             """List the resources of the connected MCP servers: a line each, server and URI first.
 
@@ -68,7 +68,7 @@ class ResourceTools:
             """
             return await _list(servers(ctx), server)
 
-        @on.tool(read_only=True)
+        @server.tool(read_only=True)
         async def read_mcp_resource(ctx: Context, server: str, uri: str) -> ToolResult:
             """Read a resource of a connected MCP server.
 

@@ -53,7 +53,7 @@ class Crossing(Protocol):
 
 @attrs.frozen(slots=False, eq=False)  # Without slots, both creating and copying one are faster.
 class Request:
-    """A request or, where `id` is None, a notification. Change one with `attrs.evolve`."""
+    """A request or, where `id` is None, a notification. Change one with `replace`."""
 
     method: str
     params: Json = attrs.Factory(dict)
@@ -120,8 +120,8 @@ class Request:
         return self.catalogue.call(inner.replace(identity=self.identity, came_from=None))
 
     def replace(self, **changes: Any) -> "Request":
-        """Do what `attrs.evolve` does, several times faster."""
-        copy = object.__new__(Request)
+        """Return a copy with these fields changed."""
+        copy = object.__new__(Request)  # Several times faster than `attrs.evolve`.
         object.__setattr__(copy, "__dict__", fields := self.__dict__ | changes)
         if len(fields) != len(self.__dict__):
             raise TypeError(f"Request has no field {fields.keys() - self.__dict__.keys()}")
