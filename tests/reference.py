@@ -30,6 +30,8 @@ Every public name, with its parameters. A program that uses only these keeps wor
 releases. Anything else, whatever its spelling, is private. `python -m tests.reference` writes this
 page, and a test fails when the code no longer matches it.
 
+Make a `Request` with keywords; it has further fields of its own.
+
 A value's parameters are also its attributes. Those that take `extra`, which holds the fields that
 mcpipe does not know, convert to and from MCP's JSON with `to_wire()` and `from_wire(wire)`.
 """
@@ -71,7 +73,7 @@ def parameters(function):
         value = "" if each.default is each.empty else f"={default(each.default)}"
         if keys:
             shown += [f"{key}=..." for key in keys]
-        elif each.name not in ("self", "cls"):
+        elif each.name not in ("self", "cls", "catalogue", "came_from"):
             shown.append(f"{stars}{each.name}{value}")
     return f"({', '.join(shown)})"
 
