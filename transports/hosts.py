@@ -109,7 +109,14 @@ def _hypercorn(worker_class: str, app: App, binding: Binding) -> Host:
             await on_trio(wrapped, config, sockets=sockets, shutdown_trigger=stopped.wait)
         else:
             guest = await in_asyncio(Guest.current())
-            trigger = functools.partial(guest.run, stopped.wait)
+
+            async def trigger() -> None:
+                await guest.run(stopped.wait)
+                # asyncio abandons, still open, a connection that it accepts as its server closes.
+                asyncio.get_running_loop().remove_reader(sock)
+                for _ in range(5):
+                    await asyncio.sleep(0)
+
             await in_asyncio(on_asyncio(wrapped, config, sockets=sockets, shutdown_trigger=trigger))
 
     return Host(serve, functools.partial(hypercorn_guard.cut, config))

@@ -68,7 +68,9 @@ class _Connection:
     config: Any
     idle_task: Any
     socket: Any
+    context: Any
     _at_end = False
+    _is_new = True
 
     async def run(self: Any) -> None:
         free_stalled_writes(self.socket)
@@ -89,6 +91,9 @@ class _Connection:
         await self.idle_task.stop()
 
     async def _idle_timeout(self) -> None:
+        if self._is_new:  # At shutdown, hypercorn would close it under its first request.
+            self._is_new = False
+            await self.context.sleep(1)
         if not self._at_end:
             await super()._idle_timeout()  # type: ignore[misc]
 
@@ -96,6 +101,8 @@ class _Connection:
 class _AsyncioConnection(_Connection, on_asyncio.TCPServer):
     async def run(self) -> None:
         self.socket = self.writer.get_extra_info("socket")
+        # asyncio allocates 256 KiB for each read and shrinks it, which fragments the heap for good.
+        self.writer.transport.max_size = 32 * 1024  # type: ignore[attr-defined]
         self._is_tls = self.writer.get_extra_info("ssl_object") is not None
         await super().run()
 
