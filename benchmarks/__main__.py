@@ -25,8 +25,8 @@ _SELF = "mcpipe against itself"
 
 
 @click.command()
-@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1, 100))
-@click.option("--seconds", default=2, show_default=True, type=click.IntRange(1, 60))
+@click.option("--rounds", default=9, show_default=True, type=click.IntRange(1, 100))
+@click.option("--seconds", default=1, show_default=True, type=click.IntRange(1, 60))
 @click.option("--only", default="", help="Run only the work whose title holds this text.")
 @click.option("--no-peers", is_flag=True, help="Measure mcpipe alone.")
 @click.option("--output", default="results", type=Path, help="Folder for the JSON and the chart.")

@@ -49,7 +49,8 @@ class Guest:
     async def current(cls) -> "Guest":
         loop = asyncio.get_running_loop()
         guest = _guests.get(loop) or _guests.setdefault(loop, cls(loop))
-        await guest._ready.wait()
+        if not guest._ready.is_set():
+            await guest._ready.wait()
         if guest._owner.done():
             raise RuntimeError("trio cannot run on this thread") from guest._owner.exception()
         return guest

@@ -23,7 +23,7 @@ from typing import Any
 from hypercorn import protocol
 from hypercorn.asyncio import run as on_asyncio_run
 from hypercorn.asyncio import tcp_server as on_asyncio
-from hypercorn.events import Closed
+from hypercorn.events import Closed, RawData
 from hypercorn.protocol import h2, h11
 from hypercorn.protocol.events import StreamClosed
 from hypercorn.protocol.ws_stream import WSStream
@@ -35,6 +35,7 @@ from wsproto.events import Ping
 from mcpipe.pipeline.failures import is_interruption, logger
 from mcpipe.transports.websocket import PING
 
+_GATHERED_BYTES = 8192
 _STALLED_WRITE_MS = 60_000
 
 #: Those to drain when the `hypercorn` command stops this process.
@@ -99,6 +100,8 @@ class _Connection:
 
 
 class _AsyncioConnection(_Connection, on_asyncio.TCPServer):
+    _unsent = b""
+
     async def run(self) -> None:
         self.socket = self.writer.get_extra_info("socket")
         # asyncio allocates 256 KiB for each read and shrinks it, which fragments the heap for good.
@@ -106,12 +109,33 @@ class _AsyncioConnection(_Connection, on_asyncio.TCPServer):
         self._is_tls = self.writer.get_extra_info("ssl_object") is not None
         await super().run()
 
+    async def protocol_send(self, event: Any) -> None:
+        """hypercorn writes a response in three parts. Gather short ones into one system call."""
+        is_short = type(event) is RawData and len(self._unsent) + len(event.data) < _GATHERED_BYTES
+        if is_short and not self.send_lock.locked() and not self._is_backed_up():
+            if event.data and not self._unsent:
+                self.loop.call_soon(self._flush)
+            self._unsent += event.data
+        else:
+            self._flush()
+            await super().protocol_send(event)
+
+    def _is_backed_up(self) -> bool:
+        return self.writer.is_closing() or self.writer.transport.get_write_buffer_size() > 0
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self.writer.is_closing():
+            self.writer.write(data)
+
     async def _close(self) -> None:
+        self._flush()
         if self._is_tls:
             hang_up(self.socket, socket.SHUT_RD)
         await super()._close()
 
     async def _initiate_server_close(self) -> None:
+        self._flush()
         await super()._initiate_server_close()
         hang_up(self.socket, socket.SHUT_RD)
 

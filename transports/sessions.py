@@ -5,7 +5,7 @@ import math
 import re
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import attrs
 import trio
@@ -74,14 +74,13 @@ class HttpSession:
         if self._anchor:
             self._anchor.close()
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        """Be in use, and so not idle, for the block."""
         self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            self._last_used = trio.current_time()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._users -= 1
+        self._last_used = trio.current_time()
 
     def apply(self, key: str, value: str | None) -> None:
         """Take on what the client has asked of any replica."""

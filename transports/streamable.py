@@ -63,7 +63,7 @@ async def _post(site: Site, io: HttpIO, identity: Identity | None) -> None:
             raise _refuse(429, message, McpError(LIMIT_EXCEEDED, busy))
         if site.replica:
             await site.replica.pass_on(held, message)
-        with held.in_use():
+        with held:
             await post.serve(message, held, modern=False)
 
 
@@ -138,7 +138,7 @@ async def _get(site: Site, io: HttpIO, held: HttpSession, identity: Identity | N
         scope.cancel()
 
     try:
-        with held.in_use():
+        with held:
             async with background() as nursery:
                 nursery.start_soon(announce)
                 nursery.start_soon(notice_disconnect, nursery.cancel_scope)
