@@ -31,6 +31,11 @@ from mcpipe.transports.replica import Cluster
 from mcpipe.transports.session_store import SessionStore
 from mcpipe.transports.site import Site, open_site
 
+WITHOUT_REDIS = (
+    "%s without Redis: rate limits and change notifications are each process's own; clients "
+    "before 2026-07-28 cannot be asked questions, subscribe, set a log level, cancel a call in "
+    "another process or end a session; and a proxy cannot relay their servers' questions"
+)
 _PROBES = ("/healthz", "/readyz")
 _PUBLIC = [(b"access-control-allow-origin", b"*"), (b"access-control-allow-headers", b"*")]
 
@@ -90,6 +95,8 @@ class App:
     async def _running(self) -> AsyncIterator[Site]:
         options, cluster = self.options, self.options.get("cluster")
         store = options.get("sessions") or (cluster.sessions if cluster else SessionStore())
+        if store.shared and cluster is None and not self.replicated:  # `run` warns for its workers.
+            failures.logger.warning(WITHOUT_REDIS, "Shared sessions")
         async with (
             open_endpoint(self.service, self.settings) as endpoint,
             open_site(

@@ -17,15 +17,10 @@ from mcpipe.pipeline.blame import summary
 from mcpipe.pipeline.failures import logger
 from mcpipe.pipeline.tasks import background
 from mcpipe.transports import bridge, hosts, workers
-from mcpipe.transports.asgi import App, as_list
+from mcpipe.transports.asgi import WITHOUT_REDIS, App, as_list
 from mcpipe.transports.hosts import Binding as Binding
 from mcpipe.transports.session_store import SignedSessions
 
-_WITHOUT_REDIS = (
-    "Several workers without Redis: rate limits and change notifications are each worker's own; "
-    "clients before 2026-07-28 cannot be asked questions, subscribe, set a log level, cancel a "
-    "call on another worker or end a session; and a proxy cannot relay their servers' questions"
-)
 _LAST_WORDS_SECONDS = 1
 
 
@@ -90,7 +85,7 @@ def run(app: App, binding: Binding, count: int = 1, worker_class: str = "asyncio
     if worker_class not in hosts.HOSTS or count < 1:
         raise ValueError(f"Serving takes 1 or more workers of: {', '.join(hosts.HOSTS)}")
     if unlinked_workers := count > 1 and not app.options.get("cluster"):
-        logger.warning(_WITHOUT_REDIS)
+        logger.warning(WITHOUT_REDIS, "Several workers")
     app = _fitted(app, binding, unlinked_workers=unlinked_workers)
     try:
         hosts.HOSTS[worker_class](app, binding)  # Finds a bad certificate before any worker does.

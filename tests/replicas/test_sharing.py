@@ -286,4 +286,11 @@ async def test_workers_need_no_service(alone, tmp_path, monkeypatch):
 
         await until(both_have_answered)
         assert (await alone.send(0, None, session, "DELETE")).status_code == 405
-    assert "Several workers without Redis" in log.read_text()
+    assert log.read_text().count("without Redis") == 1
+
+
+async def test_signed_sessions_alone_say_what_cannot_work(alone, caplog):
+    await alone.start(1, {"path": "/mcp"})
+    assert "without Redis" not in caplog.text
+    await alone.start(1)
+    assert "Shared sessions without Redis" in caplog.text
