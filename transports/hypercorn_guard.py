@@ -14,6 +14,7 @@
 The names are looked up after lifespan startup, so installing there covers the `hypercorn` command.
 """
 
+import asyncio
 import contextlib
 import functools
 import socket
@@ -23,6 +24,7 @@ from typing import Any
 from hypercorn import protocol
 from hypercorn.asyncio import run as on_asyncio_run
 from hypercorn.asyncio import tcp_server as on_asyncio
+from hypercorn.asyncio.worker_context import AsyncioSingleTask
 from hypercorn.events import Closed, RawData
 from hypercorn.protocol import h2, h11
 from hypercorn.protocol.events import StreamClosed
@@ -35,6 +37,7 @@ from wsproto.events import Ping
 from mcpipe.pipeline.failures import is_interruption, logger
 from mcpipe.transports.websocket import PING
 
+_BUSY_SECONDS = 0.1
 _GATHERED_BYTES = 8192
 _STALLED_WRITE_MS = 60_000
 
@@ -99,11 +102,34 @@ class _Connection:
             await super()._idle_timeout()  # type: ignore[misc]
 
 
+class _IdleTask(AsyncioSingleTask):
+    """hypercorn starts and cancels two tasks between requests. Spare a busy connection that."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    async def restart(self, task_group: Any, action: Any) -> None:
+        def start() -> None:
+            try:
+                self._handle = task_group._task_group.create_task(waiting := action())
+            except RuntimeError:  # The connection is ending.
+                waiting.close()
+
+        await self.stop()
+        self._timer = asyncio.get_running_loop().call_later(_BUSY_SECONDS, start)
+
+    async def stop(self) -> None:
+        if self._handle is not None:
+            await super().stop()
+        if self._timer is not None:
+            self._timer.cancel()
+
+
 class _AsyncioConnection(_Connection, on_asyncio.TCPServer):
     _unsent = b""
 
     async def run(self) -> None:
         self.socket = self.writer.get_extra_info("socket")
+        self.idle_task = _IdleTask()
         # asyncio allocates 256 KiB for each read and shrinks it, which fragments the heap for good.
         self.writer.transport.max_size = 32 * 1024  # type: ignore[attr-defined]
         self._is_tls = self.writer.get_extra_info("ssl_object") is not None

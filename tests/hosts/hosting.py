@@ -33,13 +33,15 @@ def until(condition):
     return found
 
 
-def _serve(app, host, sock, stop):
+def _serve(app, host, sock, stop, settings):
     async def stopped(sleep):
         while not stop.is_set():
             await sleep(0.005)
 
     async def on_uvicorn():
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, proxy_headers=False))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, proxy_headers=False, **settings)
+        )
         serving = asyncio.create_task(server.serve([sock]))
         await stopped(asyncio.sleep)
         server.should_exit = True
@@ -47,7 +49,7 @@ def _serve(app, host, sock, stop):
 
     if host == "uvicorn":
         return asyncio.run(on_uvicorn())
-    config = hypercorn.Config.from_mapping(bind=f"fd://{sock.detach()}", errorlog=None)
+    config = hypercorn.Config.from_mapping(bind=f"fd://{sock.detach()}", errorlog=None, **settings)
     module, sleep = (hypercorn.trio, trio.sleep) if host == "trio" else (hypercorn.asyncio, None)
     trigger = functools.partial(stopped, sleep or asyncio.sleep)
     serve = functools.partial(module.serve, app, config, shutdown_trigger=trigger)
@@ -55,13 +57,13 @@ def _serve(app, host, sock, stop):
 
 
 @contextlib.contextmanager
-def hosted(app, host):
+def hosted(app, host, **settings):
     """Serve an ASGI app as its host's own API would, and yield the site's URL."""
     stop = threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as sock, ThreadPoolExecutor(1) as pool:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-        serving = pool.submit(_serve, app, host, sock, stop)
+        serving = pool.submit(_serve, app, host, sock, stop, settings)
         try:
             yield url
         finally:

@@ -5,13 +5,15 @@ import ssl
 import subprocess
 
 import pytest
+import trio
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
-from mcpipe import Context, Identity
+from mcpipe import Context, Identity, Server
 from mcpipe.auth import BearerAuth, StaticTokens
 from tests.hosts.hosting import Shop, call_of, hosted, post, web
+from tests.hosts.raw import Raw
 from tests.transports import served
 from tests.wire import PATIENCE, text_of
 
@@ -111,3 +113,18 @@ def test_a_bad_certificate_is_named(certificate, tmp_path):
     command = Shop(tmp_path).command(*certificate[:2])
     done = subprocess.run(command, env=Shop(tmp_path).env, capture_output=True, timeout=PATIENCE)
     assert done.returncode == 1 and b"PEM certificate" in done.stderr
+
+
+@pytest.mark.parametrize("host", ["trio", "asyncio"])
+def test_hypercorn_closes_a_connection_when_it_is_idle_and_only_then(host):
+    async def nap(seconds: float) -> str:
+        await trio.sleep(seconds)
+        return "awake"
+
+    server = Server("sleepy")
+    server.add_tool(nap)
+    with hosted(server.asgi(), host, keep_alive_timeout=0.3) as url, Raw(f"{url}/mcp") as raw:
+        for seconds in (0, 0, 1.6):
+            raw.call("nap", seconds=seconds)
+            raw.read(b"awake")
+        raw.read()  # Raises if the connection stays open.
