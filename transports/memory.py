@@ -34,8 +34,9 @@ class MemoryWire:
             await trio.lowlevel.checkpoint()
         while not pipe.messages and not pipe.closed:
             await pipe.moved.park()
+        if pipe.size > _CAPACITY:
+            pipe.moved.unpark_all()
         messages, pipe.messages, pipe.size = pipe.messages, [], 0
-        pipe.moved.unpark_all()
         return messages
 
     async def send(self, messages: list[bytes]) -> None:

@@ -93,14 +93,14 @@ class Connection:
         # One cancel scope for many reads, as it costs about as much as a quick call.
         while self._inbox or not self.ended.is_set():
             with trio.CancelScope() as scope:
-                while not scope.cancel_called:
-                    if self._inbox:
+                while True:
+                    while self._inbox:
                         if await self._take(self._inbox.popleft()):
                             return
-                    elif self.ended.is_set():
-                        break
-                    else:
+                    if not self.ended.is_set():
                         await self._refill(scope)
+                    if self.ended.is_set():  # What is left is served outside this cancelled scope.
+                        break
         self.exchange.hang_up(McpError(UNAVAILABLE, "The connection was closed"))
 
     async def _refill(self, scope: trio.CancelScope) -> None:
