@@ -109,10 +109,11 @@ class Adapter(Peer):
             self._releases.append(release)
 
     async def notify(self, method: str, params: Json) -> None:
-        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint_if_cancelled()
         if not self.ended and (method != "notifications/message" or self._wants(params)):
             self.channel.post(jsonrpc.notification(method, params))
             await self.channel.flush()
+        await trio.lowlevel.cancel_shielded_checkpoint()  # Last, so that no pause can come between.
 
     def _wants(self, message: Json) -> bool:
         wanted = LOG_LEVELS[LOG_LEVELS.index(self.log_level) :] if self.log_level else ()

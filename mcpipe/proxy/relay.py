@@ -126,10 +126,10 @@ class _Call(Peer):
         async with background() as nursery:
             while self.notifications or self.questions or self.outcome is None:
                 if self.notifications:
-                    self.moved.unpark_all()
-                    await caller.notify(*self.notifications.popleft())
+                    await self._pass_on(caller)
                 elif any(question.asking is None for question in self.questions):
                     await trio.sleep(_GATHER_SECONDS)
+                    await self._pass_on(caller)  # First, as a question may end the round.
                     for question in self.questions:
                         if question.asking is None:
                             question.asking = trio.CancelScope()
@@ -142,6 +142,12 @@ class _Call(Peer):
         if isinstance(self.outcome, Exception):
             raise self.outcome
         return self.outcome
+
+    async def _pass_on(self, caller: Peer) -> None:
+        for _ in range(len(self.notifications)):
+            await trio.lowlevel.checkpoint_if_cancelled()  # After a pause, the next round gets it.
+            self.moved.unpark_all()
+            await caller.notify(*self.notifications.popleft())
 
     async def _relay(self, question: _Question, scope: trio.CancelScope, caller: Peer) -> None:
         with scope:

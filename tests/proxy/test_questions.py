@@ -1,5 +1,7 @@
 """Questions cross a proxy in all four pairings of eras, and reach only the right caller."""
 
+import itertools
+
 import pytest
 import trio
 import trio.testing
@@ -31,6 +33,37 @@ async def test_three_questions_cost_the_backend_no_extra_runs(
         assert (await client.call_tool("far_interview")).text == "A B C"
     assert len(runs) == (4 if backend_era == MODERN else 1)
     assert [(event.source, event.outcome) for event in events] == [("far", "ok")]
+
+
+async def test_progress_just_before_a_question_is_not_lost(connect, backend, gateway):
+    @backend.tool
+    async def interview(ctx: Context):
+        for step in range(12):
+            await ctx.progress(step)
+            await ctx.elicit(f"Step {step}?")
+
+    steps = []
+    async with connect(gateway, on_elicit=lambda question: True) as client:
+        assert not (await client.call_tool("far_interview", on_progress=steps.append)).is_error
+    assert {step.progress for step in steps} == set(range(12))
+
+
+async def test_endless_progress_does_not_hold_back_a_question(connect, backend, gateway):
+    @backend.tool
+    async def chatty(ctx: Context):
+        async def report():
+            for step in itertools.count():
+                await ctx.progress(step)
+                await trio.sleep(0.002)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(report)
+            answer = await ctx.elicit("Age?", int)
+            nursery.cancel_scope.cancel()
+        return answer.value
+
+    async with connect(gateway, on_elicit=lambda question: 7) as client:
+        assert (await client.call_tool("far_chatty", on_progress=[].append)).text == "7"
 
 
 async def test_concurrent_questions_of_every_kind(connect, backend, gateway):
