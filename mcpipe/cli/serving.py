@@ -1,5 +1,6 @@
 """The flags that every serving command shares, and the serving."""
 
+import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -112,4 +113,5 @@ def _serve_http(
         app, binding = asgi.App(app.service, app.settings, **options), runner.Binding(**flags)
     except (ValueError, ImportError) as error:
         raise click.ClickException(str(error)) from None
+    gc.freeze()  # Else each full collection walks all that was imported, while every call waits.
     runner.run(app, binding, workers, worker_class)
