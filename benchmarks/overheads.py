@@ -84,23 +84,34 @@ async def _routing(rounds: int, many: int) -> dict[str, str]:
     }
 
 
-async def _growth(rounds: int, many: int) -> dict[str, str]:
-    """Give the cost for each unit at several sizes. Linear growth keeps it level."""
+def _levels(costs: list[float]) -> str:
+    """The cost for each unit at several sizes. Linear growth keeps it level."""
+    return " / ".join(f"{cost:.1f}" for cost in costs)
+
+
+async def _many_tools(rounds: int, many: int, how: str) -> dict[str, str]:
     sizes = (many // 100, many // 10, many)
-    registration, listing, payload = [], [], []
+    registration, listing = [], []
     for size in sizes:
-        gc.collect()
-        start = perf_counter()
-        server = _server(size)
-        registration.append((perf_counter() - start) / size * 1e6)
+        timings = []
+        for _ in range(min(rounds, 5)):
+            gc.collect()
+            start = perf_counter()
+            server = _server(size)
+            timings.append((perf_counter() - start) / size * 1e6)
+        registration.append(statistics.median(timings))
         async with Client(server) as client:
             [took] = await _microseconds([partial(client.request, "tools/list")], 1, rounds)
         listing.append(took / size)
+    scale = f"µs a tool, at {' / '.join(f'{size:,}' for size in sizes)} tools{how}"
+    return {f"Registration, {scale}": _levels(registration), f"Listing, {scale}": _levels(listing)}
 
+
+async def _payloads(rounds: int) -> dict[str, str]:
     async def echo(text: str) -> str:
         return text
 
-    server = Server("bench")
+    server, costs = Server("bench"), []
     server.add_tool(echo)
     async with Client(server) as client:
         for kib in (1, 64, Limits().max_message_bytes // 1024 - 1):
@@ -108,15 +119,15 @@ async def _growth(rounds: int, many: int) -> dict[str, str]:
             if (await client.call_tool("echo", arguments)).text != arguments["text"]:
                 raise WrongReply("The echo differs")
             step = partial(client.call_tool, "echo", arguments)
-            payload.append((await _microseconds([step], 3, rounds))[0] / kib)
-    tools = " / ".join(f"{size:,}" for size in sizes)
-    rows = {
-        f"Registration, µs a tool, at {tools} tools": registration,
-        f"Listing, µs a tool, at {tools} tools": listing,
-        "An echo, µs a KiB, at 1 KiB / 64 KiB / 4 MiB": payload,
-    }
-    return {title: " / ".join(f"{cost:.1f}" for cost in costs) for title, costs in rows.items()}
+            costs.append((await _microseconds([step], 3, rounds))[0] / kib)
+    return {"An echo, µs a KiB, at 1 KiB / 64 KiB / 4 MiB": _levels(costs)}
 
 
 def measure(rounds: int, many: int = 10_000) -> dict[str, str]:
-    return trio.run(_routing, rounds, many) | trio.run(_growth, rounds, many)
+    rows = trio.run(_routing, rounds, many) | trio.run(_many_tools, rounds, many, "")
+    gc.disable()
+    try:
+        rows |= trio.run(_many_tools, rounds, many, ", garbage collector off")
+    finally:
+        gc.enable()
+    return rows | trio.run(_payloads, rounds)
