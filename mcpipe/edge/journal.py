@@ -15,10 +15,11 @@ import attrs
 from mcpipe.edge.settings import Settings
 from mcpipe.pipeline.caller import Identity, owner_of
 from mcpipe.protocol import codec
-from mcpipe.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, AnswerTimeout, McpError
+from mcpipe.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, McpError
 from mcpipe.protocol.jsonrpc import Call, Json
 
 ROUND_PARAMS = ("inputResponses", "requestState")
+EXPIRED = "The question timed out: its requestState has expired (answer_timeout)"
 
 
 @attrs.define
@@ -31,6 +32,8 @@ class Journal:
     questions: dict[str, Json] = attrs.Factory(dict)
     #: The replica that the next round must reach.
     holder: str | None = None
+    #: The last answers came too late. Middleware sees the call end, and no handler runs.
+    overdue: bool = False
     _uses: Counter[str] = attrs.Factory(Counter)
 
     def unique(self, key: str) -> str:
@@ -81,9 +84,11 @@ class Journal:
             )
         state = codec.decode(data)
         if time.time() > state["expires"]:
-            problem = "The question timed out: its requestState has expired (answer_timeout)"
-            is_tool = call.method == "tools/call"
-            raise AnswerTimeout(problem) if is_tool else McpError(INVALID_PARAMS, problem)
+            if call.method != "tools/call":
+                raise McpError(INVALID_PARAMS, EXPIRED)
+            return cls(
+                state["call"], state["round"], state["steps"], state["answers"], overdue=True
+            )
         new = {key: (digest, given[key]) for key, digest in state["asked"].items() if key in given}
         answers = state["answers"] | new
         return cls(state["call"], state["round"], state["steps"], answers, holder=state["holder"])

@@ -17,14 +17,22 @@ import trio
 from mcpipe.edge.adapter import Adapter
 from mcpipe.edge.channel import Channel
 from mcpipe.edge.hub import LIST_CHANGES, Listener
-from mcpipe.edge.journal import ROUND_PARAMS, Journal
+from mcpipe.edge.journal import EXPIRED, ROUND_PARAMS, Journal
 from mcpipe.pipeline.caller import seconds_left
 from mcpipe.pipeline.peer import question_key
 from mcpipe.pipeline.request import Request, Result
 from mcpipe.protocol import errors, headers, versions
-from mcpipe.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, Malformed, McpError, ToolError
+from mcpipe.protocol.errors import (
+    INVALID_PARAMS,
+    LIMIT_EXCEEDED,
+    AnswerTimeout,
+    Malformed,
+    McpError,
+    ToolError,
+)
 from mcpipe.protocol.jsonrpc import Call, Json
 from mcpipe.protocol.types import LOG_LEVELS
+from mcpipe.routing.access import OVERDUE
 from mcpipe.routing.methods import METHODS
 
 _REMOVED = frozenset(
@@ -94,7 +102,9 @@ class Modern(Adapter):
             return {**result, "supportedVersions": list(self.settings.versions)}
         elif call.method in _REMOVED:
             raise METHODS.unknown(call.method)
-        if self._begun is not None and (replica := self.channel.replica):
+        if self._begun is not None and self._begun.overdue:
+            request.state[OVERDUE] = AnswerTimeout(EXPIRED)
+        elif self._begun is not None and (replica := self.channel.replica):
             holder, self._begun.holder = self._begun.holder, None
             if holder not in (None, replica.id):
                 self._forwarded = True
@@ -201,6 +211,8 @@ class Modern(Adapter):
         key = journal.unique(key or question_key(params))
         if (answer := journal.answer(key, question)) is not None:
             return answer
+        if journal.overdue:
+            raise AnswerTimeout(EXPIRED)
         if self.round > self.settings.limits.max_rounds:
             raise McpError(
                 LIMIT_EXCEEDED,

@@ -12,6 +12,8 @@ from mcpipe.protocol.jsonrpc import Json
 
 #: Under this key of `Request.state`: the definitions that gates saw, by catalogue and tool name.
 JUDGED = "mcpipe.judged"
+#: Under this key: the error that stands in for the handler, as an answer came too late.
+OVERDUE = "mcpipe.overdue"
 
 _MAX_IMPLICATIONS = 5  # A rule such as "x implies x:read" never runs out.
 

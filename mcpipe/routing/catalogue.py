@@ -64,6 +64,8 @@ class Source:
     remote = False
     #: Whether it answers each caller apart, also those that have no identity.
     per_identity = False
+    #: Whether it forwards to a chain of middleware that ends in a router of ours.
+    has_chain = False
 
     def computed(self) -> list[Kind]:
         """Return the kinds that it lists without putting them in the catalogue."""

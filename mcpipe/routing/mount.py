@@ -77,6 +77,8 @@ def _matches(name: str, patterns: Collection[str]) -> bool:
 class Mount(Source, Watcher):
     """A child under a parent. `view` is the child's catalogue or, for an import, a copy of it."""
 
+    has_chain = True
+
     def __init__(self, parent: Router, child: Service, view: Router, rules: Rules) -> None:
         self.parent = parent
         self.child = child

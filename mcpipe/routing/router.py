@@ -14,7 +14,7 @@ from mcpipe.pipeline.request import Middleware, Request, Result
 from mcpipe.protocol.errors import UNAVAILABLE, Forbidden, McpError, ToolError, quoted
 from mcpipe.protocol.jsonrpc import Json
 from mcpipe.routing import names
-from mcpipe.routing.access import JUDGED, Policy, check_as_judged, permits
+from mcpipe.routing.access import JUDGED, OVERDUE, Policy, check_as_judged, permits
 from mcpipe.routing.catalogue import Catalogue, Entry, Source
 from mcpipe.routing.methods import CORE, METHODS, RESOURCES, TEMPLATES, TOOLS, Kind, Method, Route
 
@@ -116,6 +116,8 @@ class Router(Catalogue):
     ) -> Awaitable[Result]:
         if JUDGED in request.state and entry.kind is TOOLS:
             check_as_judged(entry.definition, request)
+        if OVERDUE in request.state and not (entry.via and entry.via.has_chain):
+            raise request.state[OVERDUE]
         if entry.via is not None:
             if entry.via.per_identity and request.identity is None:
                 request.peer.no_cache()

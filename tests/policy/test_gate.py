@@ -1,10 +1,22 @@
 import contextlib
 import json
+import time
 
 import pytest
 import trio
 
-from mcpipe import Answer, Identity, Limits, Proxy, Server, ToolError, ToolResult, errors
+from mcpipe import (
+    Answer,
+    Client,
+    Context,
+    Identity,
+    Limits,
+    Proxy,
+    Server,
+    ToolError,
+    ToolResult,
+    errors,
+)
 from mcpipe.auth import BearerAuth, JWTVerifier
 from mcpipe.middleware import Allow, Confirm, Deny, Gate, OnCall, confirm_destructive
 from tests.conftest import LEGACY, MODERN
@@ -263,3 +275,47 @@ async def test_middleware_sees_the_name_that_routes_a_request(connect, method, r
     async with connect(server) as client:
         await client.request(method, {"name": "secret", "uri": "x://secret"})
     assert seen[-1] == routed
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+async def test_a_late_yes_is_recorded_as_a_timeout(connect, autojump_clock, mounted):
+    async def slowly(question):
+        await trio.sleep(1)
+        return True
+
+    events, ran = [], []
+    server = Server("s", limits=Limits(answer_timeout=1e-9), middleware=[OnCall(events.append)])
+    guarded = Server("child") if mounted else server
+    guarded.use(always(Confirm("?")))
+    guarded.add_tool(lambda: ran.append(1), name="t")
+    if mounted:
+        server.mount(guarded)
+    async with connect(server, on_elicit=slowly) as client:
+        assert (await client.call_tool("t")).text.startswith("The call was not confirmed")
+    assert (ran, [(e.decision, e.outcome) for e in events]) == ([], [("timeout", "refused")])
+
+
+@pytest.mark.parametrize("place", ["own", "mounted", "proxied"])
+async def test_an_expired_state_that_holds_a_yes_runs_nothing(monkeypatch, place):
+    async def pay(ctx: Context):
+        runs.append(1)
+        with contextlib.suppress(errors.AnswerTimeout):
+            await ctx.elicit("Receipt?")
+        return "paid"
+
+    def on_elicit(question):
+        if question.message == "Receipt?":
+            runs.clear()
+            later = time.time() + Limits().answer_timeout + 1
+            monkeypatch.setattr(time, "time", lambda: later)
+        return True
+
+    events, runs = [], []
+    server = serving(pay) if place == "own" else Server("s")
+    server.use(OnCall(events.append), always(Confirm("?")))
+    if place != "own":
+        server.mount(serving(pay) if place == "mounted" else Proxy(serving(pay)))
+    async with Client(server, on_elicit=on_elicit) as client:
+        result = await client.call_tool("pay")
+    assert result.is_error and "timed out" in result.text
+    assert (runs, [(e.decision, e.outcome) for e in events]) == ([], [("confirmed", "error")])
