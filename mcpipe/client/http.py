@@ -246,7 +246,7 @@ class HttpLink(Link):
             token = call.params.get("progressToken")
             owner = token if call.method == PROGRESS and jsonrpc.is_id(token) else None
             if call.method != PROGRESS and call.method not in CHANGES:
-                owner = self._calls.owner()
+                owner = self._calls.listener() if call.id is None else self._calls.owner()
             peer = self._calls.peers.get(owner or "", self._fallback)
         if call.method == jsonrpc.CANCELLED:
             self._exchange.cancel(call.params.get("requestId"))

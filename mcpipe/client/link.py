@@ -14,7 +14,7 @@ from mcpipe.edge.exchange import Exchange
 from mcpipe.edge.hub import LIST_CHANGES
 from mcpipe.pipeline import failures
 from mcpipe.pipeline.limits import Limits
-from mcpipe.pipeline.peer import QUESTIONS, Peer
+from mcpipe.pipeline.peer import IDENTIFIED, QUESTIONS, Peer
 from mcpipe.pipeline.request import Result
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol import errors, jsonrpc, versions
@@ -54,10 +54,13 @@ class OpenCalls:
         self.peers: dict[RequestId, Peer] = {}
         self._doubt_until = -math.inf
         self._doubted: str | None = None
+        self._identities: set[str] = set()  # Those that have called. Two tell as much as all.
 
     def add(self, request_id: RequestId, method: str, peer: Peer) -> None:
         if not method.endswith(_HOUSEKEEPING):
             self.peers[request_id] = peer
+            if peer.caller and peer.caller.startswith(IDENTIFIED) and len(self._identities) < 2:
+                self._identities.add(peer.caller)
 
     def remove(self, request_id: RequestId, *, answered: bool) -> None:
         if (peer := self.peers.pop(request_id, None)) and not answered:
@@ -71,6 +74,12 @@ class OpenCalls:
             callers.append(self._doubted)
         certain = len(callers) == 1 or (None not in callers and len(set(callers)) == 1)
         return next(reversed(self.peers), None) if certain else None
+
+    def listener(self) -> RequestId | None:
+        """Unlike a question, a log may come long after its call, which may be anyone's so far."""
+        owner = self.owner()
+        is_safe = owner is not None and self._identities <= {self.peers[owner].caller}
+        return owner if is_safe else None
 
 
 def with_token(params: Json, request_id: RequestId) -> Json:
@@ -189,7 +198,7 @@ class WireLink(Link):
         if call.method == PROGRESS:
             owner = call.params.get("progressToken")
         elif owner is None and call.method not in CHANGES:
-            owner = self._calls.owner()
+            owner = self._calls.listener()
         if jsonrpc.is_id(owner) and (pending := self._exchange.pending.get(owner)):
             pending.relate(call)
         else:

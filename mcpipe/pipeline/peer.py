@@ -19,6 +19,9 @@ QUESTIONS = {
     "roots/list": "roots",
 }
 
+#: How `Peer.caller` begins if the caller is authenticated.
+IDENTIFIED = "identity:"
+
 
 def question_key(params: Json) -> str:
     """Name a question after its content, so the order of concurrent ones cannot matter."""

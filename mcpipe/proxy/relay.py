@@ -18,7 +18,7 @@ import trio
 from mcpipe.client.link import PROGRESS
 from mcpipe.pipeline.caller import owner_of
 from mcpipe.pipeline.limits import Limits
-from mcpipe.pipeline.peer import Peer, Relay
+from mcpipe.pipeline.peer import IDENTIFIED, Peer, Relay
 from mcpipe.pipeline.request import Handler, Request, Result
 from mcpipe.pipeline.tasks import background
 from mcpipe.protocol.errors import (
@@ -38,7 +38,7 @@ _MAX_QUESTIONS = 64
 def caller_of(request: Request) -> str | None:
     """Name whoever is calling, where anything does."""
     if request.identity is not None:
-        return f"identity:{owner_of(request.identity)}"
+        return f"{IDENTIFIED}{owner_of(request.identity)}"
     return request.session_id and f"session:{request.session_id}"
 
 

@@ -273,3 +273,27 @@ async def test_parked_calls_are_bounded():
         results = [await Rounds(client).first() for _ in range(3)]
     assert [result["resultType"] for result in results[:2]] == ["input_required"] * 2
     assert "max_parked" in results[2]["content"][0]["text"]
+
+
+@pytest.mark.parametrize(("second", "heard"), [("ann", ["late"]), ("bob", []), (None, [])])
+async def test_a_log_after_its_call_reaches_no_other_identity(connect, nursery, second, heard):
+    late = {"level": "error", "data": "late"}
+    late = {"jsonrpc": "2.0", "method": "notifications/message", "params": late}
+
+    def call(request):
+        reply = {"jsonrpc": "2.0", "id": request["id"], "result": {"content": []}}
+        return [late, reply] if request["params"]["name"] == "next" else [reply]
+
+    script = {
+        "initialize": OPENING["initialize"] | {"capabilities": {"tools": {}}},
+        "tools/list": {"tools": [{"name": name, "inputSchema": {}} for name in ("first", "next")]},
+        "tools/call": call,
+    }
+    proxy, logs = Proxy(on_a_stream(nursery, script, []), backend_version=LEGACY), []
+    async with (
+        connect(proxy, identity=Identity("ann")) as ann,
+        connect(proxy, identity=second and Identity(second), on_log=logs.append) as other,
+    ):
+        await ann.call_tool("first")
+        await other.call_tool("next")
+    assert [log.data for log in logs] == heard
