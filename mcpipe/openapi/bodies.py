@@ -61,6 +61,9 @@ class Body:
         }
         shape = shapes.of(self.schema)
         structured = bool(shape.properties) or not {"object", "array"}.isdisjoint(shape.types)
+        if not offered.strip():
+            document.flaws.warn("the media type of a body is blank; it is read as '*/*'")
+            offered = "*/*"
         if media.essence(offered) == "multipart/*":
             offered = media.MULTIPART
         elif "*" in offered:
@@ -70,7 +73,7 @@ class Body:
         self.shape: Shape | None = None
         if media.is_json(offered):
             self.shape = shape
-        elif media.essence(offered) == media.FORM or media.is_multipart(offered):
+        elif media.is_form(offered):
             if shape.types and "object" not in shape.types:
                 document.flaws.warn("the schema of a form is no object; any fields are accepted")
                 self.schema, self._is_free = self._free_form_schema(shape), True
@@ -183,14 +186,17 @@ def _chosen(document: Document, shapes: Shapes, content: Json) -> tuple[str, Jso
         return document.resolved(content[kind] or {}, "a media type")
 
     def fits(kind: str) -> bool:
-        # Kubernetes gives one schema for every kind of patch, but a JSON Patch is an array.
-        if media.essence(kind) not in (media.JSON_PATCH, media.MERGE_PATCH):
+        # One schema often stands under every type. But a JSON Patch is an array, and a merge
+        # patch or a form is not.
+        is_json_patch = media.essence(kind) == media.JSON_PATCH
+        if not (is_json_patch or media.essence(kind) == media.MERGE_PATCH or media.is_form(kind)):
             return True
-        is_array = "array" in shapes.of(described(kind).get("schema")).types
-        return is_array == (media.essence(kind) == media.JSON_PATCH)
+        return is_json_patch == ("array" in shapes.of(described(kind).get("schema")).types)
 
     as_json = [kind for kind in content if media.is_json(kind) and fits(kind)]
     kind = media.best(as_json or content)
+    if not fits(kind):
+        kind = next((each for each in content if media.essence(each) == "*/*"), kind)
     return kind, described(kind)
 
 

@@ -24,6 +24,10 @@ def is_multipart(media_type: str) -> bool:
     return essence(media_type).startswith("multipart/")
 
 
+def is_form(media_type: str) -> bool:
+    return essence(media_type) == FORM or is_multipart(media_type)
+
+
 def is_text(media_type: str) -> bool:
     bare = essence(media_type)
     return bare.startswith("text/") or bare.endswith(_TEXTUAL) or "charset=" in media_type.lower()

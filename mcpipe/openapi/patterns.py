@@ -10,6 +10,8 @@ _LITERAL = re.compile(r"/(\^.*|.*[^\\]\$)/([a-z]*)", re.DOTALL)
 #: An escape, a character class, or one character. A class that is never closed runs to the end.
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 _ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
+#: Python and Ruby read {,2} as {0,2}. Escapes and classes are matched only to be passed over.
+_NO_MINIMUM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|(\{)(?=,\d+\})", re.DOTALL)
 #: A look-ahead that lists what is forbidden, such as (?!--|__).
 _FORBIDDEN = re.compile(r"(?<=\(\?!)[^()\[\]]+(?=\))")
 
@@ -17,15 +19,16 @@ _FORBIDDEN = re.compile(r"(?<=\(\?!)[^()\[\]]+(?=\))")
 def converted(pattern: str, warn: Callable[[str], None]) -> str | None:
     """Return the pattern as it was meant, or None if it must be left out."""
     if literal := _LITERAL.fullmatch(pattern):
-        warn(f"the pattern {quoted(pattern)} is read without its slashes")
-        if set(literal[2]) - set("gu"):  # JSON Schema has no flags.
+        if set(literal[2]) - set("gu"):
+            warn(f"the pattern {quoted(pattern)} is left out of a schema, which can have no flags")
             return None
+        warn(f"the pattern {quoted(pattern)} is read without its slashes")
         pattern = literal[1]
     tokens = [_ANCHORS.get(each, each) for each in _TOKEN.findall(pattern)]
     if _goes_on_after_its_end(tokens):
         warn(f"the pattern {quoted(pattern)} is left out of a schema, as no text matches it")
         return None
-    anchored = "".join(tokens)
+    anchored = _NO_MINIMUM.sub(lambda found: "{0" if found[1] else found[0], "".join(tokens))
     if (meant := _FORBIDDEN.sub(_with_literal_dots, anchored)) != anchored:
         warn(f"in the pattern {quoted(pattern)}, the forbidden '..' is read as two dots")
     return meant

@@ -144,6 +144,9 @@ class Shapes:
         """Authors use `allOf` to extend a schema, even where its rules allow no extension."""
         if _types_clash(first, second):
             both = f"{quoted(first.types)} and {quoted(second.types)}"
+            if ["null"] in (first.types, second.types):
+                self.warn(f"a schema has both the types {both}; either is accepted")
+                return _or_null(_merged(_without_null(first), _without_null(second)))
             self.warn(f"a schema has both the types {both}; the last is used")
         for one, other in ((first, second), (second, first)):
             rest = one.below.get("additionalProperties", True)
@@ -263,6 +266,11 @@ def _merged(first: Shape, second: Shape) -> Shape:
         second.alternatives or first.alternatives,
         first.name,
     )
+
+
+def _without_null(shape: Shape) -> Shape:
+    """Of a schema that allows only null, keep what explains the value."""
+    return Shape(dict(shape.prose)) if shape.types == ["null"] else shape
 
 
 def _or_null(shape: Shape) -> Shape:

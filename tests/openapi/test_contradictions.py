@@ -66,6 +66,8 @@ async def test_a_closed_schema_that_forbids_none_of_its_fields_stays_closed(shop
         (ref("A") | TEXT, "object", "beside a $ref"),
         ({"allOf": [ref("A"), TEXT]}, "string", "the last is used"),
         ({"allOf": [{"type": "integer"}, {"type": "number"}]}, "integer", ""),
+        ({"allOf": [TEXT, {"type": "null"}]}, ["string", "null"], "either is accepted"),
+        ({"allOf": [{"type": "null"}, ref("A")]}, ["object", "null"], "either is accepted"),
     ],
 )
 async def test_two_types_for_one_value(caplog, schema, kind, warning):
@@ -90,9 +92,10 @@ async def test_a_field_named_like_another_parameter(shop, caplog):
         (r"\Aa\\Z\z", r"^a\\Z$"),
         (r"^a$|b", r"^a$|b"),
         (r"^[$]a\$b", r"^[$]a\$b"),
+        (r"^a{,2}[{,2}]\{,2\}$", r"^a{0,2}[{,2}]\{,2\}$"),
     ],
 )
-async def test_anchors(caplog, pattern, listed):
+async def test_patterns_of_other_dialects(caplog, pattern, listed):
     source = document(parameters=[parameter("p", schema={"pattern": pattern})])
     assert (await tools(source))["op"].input_schema["properties"]["p"] == {"pattern": listed}
     assert not caplog.messages
@@ -110,3 +113,23 @@ async def test_a_form_without_named_fields_takes_a_file(shop):
     data = (await sent(source, shop, {"body": value}))["body"]
     assert 'name="file"; filename="a.txt"' in data and "\r\n\r\nhi\r\n" in data
     assert '{"text":"x"}' in data
+
+
+async def test_an_array_is_not_sent_as_a_form_if_any_type_is_allowed(shop):
+    described = {"schema": {"type": "array", "items": TEXT}}
+    source = document(requestBody={"content": {"multipart/form-data": described, "*/*": described}})
+    request = await sent(source, shop, {"body": ["a"]})
+    assert (request["headers"]["content-type"], request["body"]) == ("application/json", '["a"]')
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments", "kind", "data"),
+    [
+        (A, {"a": "1"}, "application/json", '{"a":"1"}'),
+        (TEXT, {"body": "1"}, "application/octet-stream", "1"),
+    ],
+)
+async def test_a_body_whose_media_type_is_blank(shop, caplog, schema, arguments, kind, data):
+    request = await sent(document(requestBody=body(schema, "")), shop, arguments)
+    assert (request["headers"]["content-type"], request["body"]) == (kind, data)
+    assert "is blank" in caplog.text

@@ -123,7 +123,7 @@ async def test_a_small_flaw_costs_a_warning(caplog, operation, warning):
         (TEXT | {"enum": ["abc"], "maxLength": 2}, "ab", "no value of its enum"),
         (TEXT | {"minLength": 3, "maxLength": 1}, "a", "minLength is above its maxLength"),
         (TEXT | {"pattern": "/^a+$/"}, "aa", "without its slashes"),
-        (TEXT | {"pattern": "/^a+$/i"}, "AA", "without its slashes"),
+        (TEXT | {"pattern": "/^a+$/i"}, "AA", "can have no flags"),
         (TEXT | {"pattern": "^a$:b$"}, "a", "no text matches it"),
         (TEXT | {"pattern": "^[a-z]$", "minLength": 3}, "abc", "no match has its minLength"),
         (TEXT | {"pattern": "^((?!--|..)[a-z.-])+$"}, "a.b", "read as two dots"),

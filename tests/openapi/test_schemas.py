@@ -117,6 +117,16 @@ async def test_a_field_that_is_not_listed_is_still_sent(shop):
     assert json.loads((await sent(source, shop, value, max_schema_bytes=300))["body"]) == value
 
 
+async def test_arguments_keep_their_short_rules_however_many_they_are(caplog):
+    state, zone = TEXT | {"enum": ["open", "shut"]}, TEXT | {"enum": [f"z{n}" for n in range(99)]}
+    schemas = {f"p{n}": TEXT for n in range(50)} | {"state": state, "zone": zone}
+    schemas["states"] = {"type": "array", "items": state}
+    source = document(parameters=[parameter(k, schema=v) for k, v in schemas.items()])
+    listed = (await tools(source, max_schema_bytes=300))["op"].input_schema["properties"]
+    assert listed == schemas | {"zone": TEXT}
+    assert caplog.messages[0].endswith("(--max-schema-bytes): op")
+
+
 async def test_descriptions_give_way_to_fields(caplog):
     wordy = fields(**{f"f{n}": fields(x=TEXT) | {"description": "word " * 100} for n in range(5)})
     source = document(requestBody=body(fields(a=wordy | {"description": "Top"})))
