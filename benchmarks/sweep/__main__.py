@@ -1,7 +1,5 @@
 """The sweep's command line."""
 
-from collections import Counter
-
 import click
 import trio
 
@@ -20,24 +18,28 @@ def main():
 @click.option("--max-schema-bytes", type=click.IntRange(1), help="As for `from_openapi`.")
 def openapi(paths, max_schema_bytes):
     """Call every operation of these documents, and print each one whose request does not fit."""
-    counts, cut, with_required = Counter(), 0, 0
+    verdicts = []
     for path in paths:
-        verdicts = trio.run(documents.sweep, path, max_schema_bytes)
-        with_required += sum(each.fits_with_required for each in verdicts)
-        for operation, problem, warnings in verdicts:
-            outcome = "fit" if problem is None else "warned of" if warnings else "silent"
-            counts[outcome] += 1
-            cut += documents.CUT in warnings
-            if problem:
-                click.echo(f"  {outcome}: {path}: {operation}: {problem} {warnings[:2] or ''}")
-        click.echo(f"{path}: {sum(not each.problem for each in verdicts)} of {len(verdicts)} fit")
-    share = counts["fit"] / (counts.total() or 1)
-    click.echo(
-        f"{len(paths)} documents, {counts.total()} operations: {counts['fit']} fit ({share:.3%}), "
-        f"{counts['warned of']} do not and are named by a warning, {counts['silent']} are not named"
-        f"; {with_required} fit with only the required arguments; {cut} have a schema that is cut"
-    )
-    raise SystemExit(share < TARGET or counts["silent"] > 0)
+        verdicts += (own := trio.run(documents.sweep, path, max_schema_bytes))
+        for each in (each for each in own if each.with_all):
+            outcome = "misfit" if each.with_possible else "fits without impossible values"
+            said = each.warnings[:2] or "NO WARNING"
+            problem = each.with_possible or each.with_all
+            click.echo(f"  {outcome}: {path}: {each.operation}: {problem} {said}")
+        click.echo(f"{path}: {sum(not each.with_possible for each in own)} of {len(own)} fit")
+    counts = {
+        "fit with the required arguments": sum(not each.with_required for each in verdicts),
+        "also with all possible ones": (fit := sum(not each.with_possible for each in verdicts)),
+        "also with all": sum(not each.with_all for each in verdicts),
+        "do not, and no warning names them": (
+            silent := sum(bool(each.with_all) and not each.warnings for each in verdicts)
+        ),
+        "have a schema that is cut": sum(documents.CUT in each.warnings for each in verdicts),
+    }
+    click.echo(f"{len(paths)} documents, {len(verdicts)} operations:")
+    for label, count in counts.items():
+        click.echo(f"{count:8} {count / (len(verdicts) or 1):8.3%} {label}")
+    raise SystemExit(not verdicts or fit / len(verdicts) < TARGET or silent > 0)
 
 
 @main.command("skills")

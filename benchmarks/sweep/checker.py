@@ -96,12 +96,15 @@ def _query_values(operation, query):
     return found
 
 
+def schema_of(document, parameter):
+    if "content" in parameter:
+        return next(iter(parameter["content"].values())).get("schema", {})
+    return parameter.get("schema", parameter if document.is_swagger else {})
+
+
 def _check_parameter(document, parameter, name, pairs):
     """Return whether the parameter is there."""
-    if "content" in parameter:
-        schema = next(iter(parameter["content"].values())).get("schema", {})
-    else:
-        schema = parameter.get("schema", parameter if document.is_swagger else {})
+    schema = schema_of(document, parameter)
     readings = list(_readings(document, parameter, name, schema, pairs))
     problems = [document.misfit(each, schema) for each in readings]
     if readings and all(problems):
@@ -144,8 +147,10 @@ def _readings(document, how, name, schema, pairs):
                     yield json.loads(f"[{texts[0]}]")
     if texts and (repeated or len(texts) > 1):
         yield _typed(document, texts, schema) if repeated else {"repeated": texts}
-    is_scalar = _type_of(document, schema) in ("string", "integer", "number", "boolean")
-    if not texts and repeated and not is_scalar:
+    kind = _type_of(document, schema)
+    is_scalar = kind in ("string", "integer", "number", "boolean")
+    # An exploded object does not write its own name, which may then be a field of another.
+    if repeated and not is_scalar and (not texts or kind == "object"):
         members = {}
         for key, each in document.properties(schema).items():
             options = list(_readings(document, {}, key, each, pairs))
@@ -196,7 +201,7 @@ def _fitting(document, options, schema):
     return next((each for each in options if not document.misfit(each, schema)), options[-1])
 
 
-def _documented_body(document, operation):
+def documented_body(document, operation):
     """Return whether a body is required, and what is said of each media type."""
     if not document.is_swagger:
         body = document.follow(operation.fields.get("requestBody", {}))
@@ -213,19 +218,27 @@ def _documented_body(document, operation):
     return required, dict.fromkeys(forms, form)
 
 
+def described_as(content, content_type):
+    """Return what a body's `content` says of the type that was sent."""
+    kind = content_type.partition(";")[0].strip().lower()
+    ranges = {key: key.partition(";")[0].strip().lower() or "*/*" for key in content}
+    offered = [key for key in content if fnmatch(kind, ranges[key])]
+    if not offered:
+        raise Misfit(f"the body's type {kind} is not one of {list(content)}")
+    best = content_type if content_type in content else min(offered, key=lambda key: "*" in key)
+    return content[best] or {}
+
+
 def _check_body(document, operation, request):
-    required, content = _documented_body(document, operation)
+    required, content = documented_body(document, operation)
     whole = request.headers.get("content-type")
     if whole is None:
         if required or request.body:
             raise Misfit("the body, or its type, is missing")
         return
     kind = whole.partition(";")[0].strip().lower()
-    offered = [key for key in content if fnmatch(kind, key.partition(";")[0].strip().lower())]
-    if not offered:
-        raise Misfit(f"the body's type {kind} is not one of {list(content)}")
-    described = content[whole if whole in content else min(offered, key=lambda key: "*" in key)]
-    schema = (described or {}).get("schema", {})
+    described = described_as(content, whole)
+    schema = described.get("schema", {})
     if kind.endswith(("/json", "+json")):
         value = json.loads(request.body)
         if "json-patch" in kind and len(content) > 1 and not isinstance(value, list):

@@ -10,29 +10,28 @@ from urllib.parse import unquote
 
 import h11
 import trio
+from jsonschema.exceptions import UnknownType
 
-from benchmarks.sweep import checker
+from benchmarks.sweep import checker, possible
 from benchmarks.sweep.original import Original
 from benchmarks.sweep.values import Values
 from mcpipe import Client
 from mcpipe.openapi import from_openapi, naming
 
 CUT = "its schema is cut"
-_WITH_ALL = "with all arguments"
 _MARKER = re.compile(r"v\d+&=\+%\?#")
 
 
 class Verdict(NamedTuple):
     operation: str
-    #: None if both of its requests fit.
-    problem: str | None
+    #: What is wrong with the request that has only the required arguments, or None.
+    with_required: str | None
+    #: The same for both that request and one with every value that the document makes possible.
+    with_possible: str | None
+    #: The same for both that request and one with every argument.
+    with_all: str | None
     #: The importer's warnings that name the operation or its tool.
     warnings: list
-
-    @property
-    def fits_with_required(self):
-        """Whether the request with only the required arguments fits. It is tried first."""
-        return self.problem is None or self.problem.startswith(_WITH_ALL)
 
 
 class Mock:
@@ -88,15 +87,15 @@ async def sweep(path, max_schema_bytes=None):
                 about = re.compile(rf"(In|Skipped) (.*, )?['\"]{re.escape(label[:150])}(?![^ '\"])")
                 said = [_shortened(each) for each in warnings if about.match(each)]
                 if any(each.startswith("Skipped") for each in said):
-                    verdicts.append(Verdict(label, "it was skipped", said))
+                    verdicts.append(Verdict(label, *["it was skipped"] * 3, said))
                     continue
                 given = naming.safe(str(operation.fields.get("operationId", "")))
                 name = naming.unique(given or f"{operation.method.lower()} {operation.path}", names)
                 names.add(name)
                 if any(name in each.rpartition(": ")[2].split(", ") for each in warnings):
                     said.append(CUT)
-                problem = await _try(client, tools.get(name), mock, original, operation)
-                verdicts.append(Verdict(label, problem, said))
+                problems = await _problems(client, tools.get(name), mock, original, operation)
+                verdicts.append(Verdict(label, *problems, said))
         nursery.cancel_scope.cancel()
     return verdicts
 
@@ -105,32 +104,53 @@ def _shortened(warning):
     return re.sub(r"^In .*?['\"]: ", "", warning)
 
 
-async def _try(client, tool, mock, original, operation):
-    """Call with the required arguments, and then with all. Return what was wrong first."""
+async def _problems(client, tool, mock, original, operation):
+    """Call with the required arguments, with all, and if that fails with all that are possible."""
     if tool is None:
-        return "it has no tool"
-    for full in (False, True):
-        which = _WITH_ALL if full else "with the required arguments"
-        arguments = Values(tool.input_schema, full=full).arguments()
+        return ["it has no tool"] * 3
+
+    async def attempt(arguments, expected=()):
         mock.received.clear()
         result = await client.call_tool(tool.name, arguments)
         if result.is_error or len(mock.received) != 1:
-            return f"{which}, the call failed: {' '.join(result.text.split())[:200]}"
-        try:
-            absent = checker.check(original, operation, mock.received[0])
-        except checker.Misfit as misfit:
-            return f"{which}, {misfit}"
-        except Exception as error:
-            return f"{which}, the document cannot be checked: {error!r:.200}"
-        if full and (lost := _lost(arguments, mock.received[0])):
-            return f"{which}, the value {lost[0]!r} was not sent"
-        # An empty object has no spelling in a query, so only the other values must be there.
-        for each in absent if full else ():
-            schema = original.follow(each.get("schema", each))
-            if schema.get("type") == "array":
-                schema = original.follow(schema.get("items", {}))
-            if schema.get("type") in ("string", "integer", "number", "boolean"):
-                return f"{which}, the parameter {each['name']!r} was not sent"
+            return f"the call failed: {' '.join(result.text.split())[:200]}"
+        return _misfit(original, operation, mock.received[0], arguments, expected)
+
+    if problem := await attempt(Values(tool.input_schema, full=False).arguments()):
+        return [f"with the required arguments, {problem}"] * 3
+    arguments = Values(tool.input_schema, full=True).arguments()
+    if not (with_all := await attempt(arguments, operation.parameters)):
+        return [None] * 3
+    with_possible = with_all
+    if mock.received:
+        # Where the document is too broken to reason about, the misfit stands.
+        with contextlib.suppress(checker.Misfit, LookupError, TypeError, UnknownType):
+            fewer = possible.arguments(original, operation, mock.received[0], arguments)
+            with_possible = await attempt(*fewer)
+    return [
+        None,
+        with_possible and f"with all possible arguments, {with_possible}",
+        f"with all arguments, {with_all}",
+    ]
+
+
+def _misfit(original, operation, request, arguments, expected):
+    """Say what is wrong with a request, which must carry the `expected` parameters."""
+    try:
+        absent = checker.check(original, operation, request)
+    except checker.Misfit as misfit:
+        return str(misfit)
+    except Exception as error:
+        return f"the document cannot be checked: {error!r:.200}"
+    if lost := _lost(arguments, request):
+        return f"the value {lost[0]!r} was not sent"
+    # An empty object has no spelling in a query, so only the other values must be there.
+    for each in (each for each in absent if each in expected):
+        schema = original.follow(each.get("schema", each))
+        if schema.get("type") == "array":
+            schema = original.follow(schema.get("items", {}))
+        if schema.get("type") in ("string", "integer", "number", "boolean"):
+            return f"the parameter {each['name']!r} was not sent"
     return None
 
 

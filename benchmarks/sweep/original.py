@@ -123,10 +123,17 @@ class Original:
             return f"{error.json_path}: {error.validator}: {error.message[-150:]}"
         return None
 
-    def _type(self, validator, kinds, value, schema):
-        """Before OpenAPI 3.1, what stands beside a `$ref` says nothing."""
+    def types(self, schema):
+        """Return the types that a schema states. Before 3.1, those beside a `$ref` are void."""
         is_older = self.is_swagger or str(self.root.get("openapi")).startswith("3.0")
-        return () if is_older and "$file" in schema else _type(validator, kinds, value, schema)
+        kinds = [] if is_older and "$file" in schema else schema.get("type", [])
+        kinds = [kinds] if isinstance(kinds, str) else kinds if isinstance(kinds, list) else []
+        return ["string" if kind == "file" else kind for kind in kinds]
+
+    def _type(self, validator, _, value, schema):
+        kinds = self.types(schema)
+        if kinds and not any(validator.is_type(value, kind) for kind in kinds):
+            yield jsonschema.ValidationError(f"{value!r} is not of type {kinds}")
 
     def _required(self, validator, names, value, schema):
         if isinstance(value, dict) and isinstance(names, list):
@@ -142,12 +149,6 @@ def _or_null(check):
         return () if value is None and nullable else check(validator, argument, value, schema)
 
     return checked
-
-
-def _type(validator, kinds, value, schema):
-    kinds = ["string" if k == "file" else k for k in ([kinds] if type(kinds) is str else kinds)]
-    if not any(validator.is_type(value, kind) for kind in kinds):
-        yield jsonschema.ValidationError(f"{value!r} is not of type {kinds}")
 
 
 def _enum(validator, members, value, schema):

@@ -66,13 +66,14 @@ def test_the_checker_refuses_json_in_place_of_a_style(tmp_path):
 
 
 async def test_the_sweep_notices_a_fault_in_the_importer(path, monkeypatch):
-    assert await documents.sweep(path) == [("POST /pets/{id}", None, [])]
+    assert await documents.sweep(path) == [("POST /pets/{id}", None, None, None, [])]
     monkeypatch.setattr(styles, "escape", lambda text: text.partition("&")[0])
     [verdict] = await documents.sweep(path)
-    assert "was not sent" in verdict.problem and verdict.fits_with_required
+    assert "was not sent" in verdict.with_all and "was not sent" in verdict.with_possible
+    assert verdict.with_required is None
     monkeypatch.setattr(styles, "escape", lambda text: "x")
     [verdict] = await documents.sweep(path)
-    assert not verdict.fits_with_required
+    assert verdict.with_required and verdict.with_possible and verdict.with_all
 
 
 async def test_the_sweep_gives_only_arguments_that_can_be_used(tmp_path):
@@ -81,7 +82,7 @@ async def test_the_sweep_gives_only_arguments_that_can_be_used(tmp_path):
     source = document("/a/{id}", parameters=given, requestBody=body(fields(a=TEXT, b=False)))
     source["paths"]["/a/v1"] = {"post": {}}
     (path := tmp_path / "api.json").write_text(json.dumps(source))
-    assert [each.problem for each in await documents.sweep(path)] == [None, None]
+    assert [each.with_all for each in await documents.sweep(path)] == [None, None]
 
 
 NUMBER = {"type": "integer"}
