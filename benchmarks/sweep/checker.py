@@ -147,10 +147,8 @@ def _readings(document, how, name, schema, pairs):
                     yield json.loads(f"[{texts[0]}]")
     if texts and (repeated or len(texts) > 1):
         yield _typed(document, texts, schema) if repeated else {"repeated": texts}
-    kind = _type_of(document, schema)
-    is_scalar = kind in ("string", "integer", "number", "boolean")
-    # An exploded object does not write its own name, which may then be a field of another.
-    if repeated and not is_scalar and (not texts or kind == "object"):
+    is_scalar = _type_of(document, schema) in ("string", "integer", "number", "boolean")
+    if not texts and repeated and not is_scalar:
         members = {}
         for key, each in document.properties(schema).items():
             options = list(_readings(document, {}, key, each, pairs))

@@ -1,5 +1,7 @@
 """Takes out of a call's arguments the values that no client could send in a request that fits."""
 
+from collections import Counter
+
 from benchmarks.sweep import checker
 from benchmarks.sweep.impossible import Impossible
 from mcpipe.openapi import naming
@@ -11,12 +13,7 @@ def arguments(document, operation, request, given):
     `request` is what the `given` arguments led to. It shows which media type the tool has chosen.
     """
     impossible, rest, kept, expected = Impossible(document), dict(given), {}, []
-    # A query has room for one value under a name, though an object's field may share that name.
-    in_query = {
-        each["name"]
-        for each in operation.parameters
-        if each["in"] == "query" and not document.properties(checker.schema_of(document, each))
-    }
+    shared = _shared_names(document, operation)
     for parameter in operation.parameters:
         if parameter["in"] in ("body", "formData") or not parameter["name"]:
             continue  # A parameter without a name cannot be written.
@@ -29,19 +26,26 @@ def arguments(document, operation, request, given):
             if value and not kept[name]:
                 continue
         expected.append(parameter)
-        if name in kept and _is_exploded(parameter, kept[name]):
-            kept[name] = {key: each for key, each in kept[name].items() if key not in in_query}
-            in_query |= kept[name].keys()
+        if isinstance(kept.get(name), dict) and _is_exploded(parameter):
+            kept[name] = {key: each for key, each in kept[name].items() if key not in shared}
     if kind := request.headers.get("content-type"):
         rest = _body(document, operation, kind, rest)
     return kept | rest, expected
 
 
-def _is_exploded(parameter, value):
-    """Return whether the fields of the value are written as if each were a query parameter."""
+def _shared_names(document, operation):
+    """Return the names in the query that a server cannot assign to one parameter."""
+    uses = Counter()
+    for each in (each for each in operation.parameters if each["in"] == "query"):
+        fields = document.properties(checker.schema_of(document, each))
+        uses.update({each["name"], *(fields if _is_exploded(each) else ())})
+    return {name for name, count in uses.items() if count > 1}
+
+
+def _is_exploded(parameter):
+    """Return whether an object's fields are written as if each were a query parameter."""
     is_form = parameter["in"] == "query" and parameter.get("style", "form") == "form"
-    is_styled = is_form and "content" not in parameter
-    return is_styled and parameter.get("explode", True) and isinstance(value, dict)
+    return is_form and "content" not in parameter and parameter.get("explode", True)
 
 
 def _body(document, operation, kind, given):
