@@ -26,9 +26,10 @@ class SharedSecret:
         if stored is None and not self._has_joined:
             stored = await self._ask_the_others(redis)
         if stored is None:
-            if await redis.setnx(self._key, self._seal.fallback.hex()) and self._has_joined:
-                logger.warning("Redis had lost the replicas' secret, and it was put back")
+            was_ours = await redis.setnx(self._key, self._seal.fallback.hex())
             stored = await redis.get(self._key)
+            if stored is not None and was_ours and self._has_joined:
+                logger.warning("Redis had lost the replicas' secret, and it was put back")
         if stored is None:
             raise ConnectionError("it evicts the replicas' secret at once: set MCPIPE_SECRET")
         secret = bytes.fromhex(stored)
