@@ -163,7 +163,7 @@ def _chosen(document: Document, items: Any, rules: list[Rule]) -> Iterator[tuple
             raise TypeError(f"rules= takes mcpipe.openapi.Rule, not {type(rule).__name__}")
     found: list[Operation] = []
     for path, item in items.items():
-        with _skipping(document, quoted(path)):
+        with _skipping(document, quoted(path, 1000)):
             found += () if path.startswith("x-") else operations.at_path(document, path, item)
     for operation in found:
         with _skipping(document, operation):

@@ -39,7 +39,8 @@ class Operation:
 
     def __str__(self) -> str:
         name = self.source.get("operationId") if isinstance(self.source, dict) else None
-        return quoted(f"{self.method} {self.path}" + (f" ({name})" if name else ""))
+        # Some APIs have paths of several hundred characters, which differ only at the end.
+        return quoted(f"{self.method} {self.path}" + (f" ({name})" if name else ""), 1000)
 
     @functools.cached_property
     def own(self) -> Json:
@@ -151,6 +152,8 @@ def at_path(document: Document, path: str, item: Any) -> Iterator[Operation]:
     shared = document.resolved({} if item is None else item, "a path item")
     if not path.startswith("/"):
         document.flaws.warn("the path is read as if it began with '/'")
+    if unsent := VARIABLE.findall(path.partition("#")[2]):
+        document.flaws.warn(f"what follows '#' in a path is not sent, not even {quoted(unsent)}")
     for key, source in shared.items():
         if key.lower() in _METHODS:
             yield Operation(document, key.upper(), path, shared, source)

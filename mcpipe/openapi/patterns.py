@@ -7,11 +7,13 @@ from mcpipe.protocol.errors import quoted
 
 #: A JavaScript literal, such as /^a+$/i. As a pattern, it wants a slash before the text begins.
 _LITERAL = re.compile(r"/(\^.*|.*[^\\]\$)/([a-z]*)", re.DOTALL)
-#: An escape, a character class, or one character. A class that is never closed runs to the end.
-_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+#: An escape, a count, a character class, or one character. An unclosed class runs to the end.
+_TOKEN = re.compile(r"\\[pPx]\{\w+\}|\\.|\{\d*,?\d+,?\}|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 _ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
-#: Python and Ruby read {,2} as {0,2}. Escapes and classes are matched only to be passed over.
-_NO_MINIMUM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|(\{)(?=,\d+\})", re.DOTALL)
+#: A token that stands for one character, which is no line break.
+_CHARACTER = re.compile(r"[^()|^$?*+.\n]|\\[^\w\n]")
+#: With this flag, `^` and `$` are the ends of a line.
+_MULTILINE = re.compile(r"(?<!\\)\(\?[a-z]{0,8}m")
 #: A look-ahead that lists what is forbidden, such as (?!--|__).
 _FORBIDDEN = re.compile(r"(?<=\(\?!)[^()\[\]]+(?=\))")
 
@@ -25,10 +27,11 @@ def converted(pattern: str, warn: Callable[[str], None]) -> str | None:
         warn(f"the pattern {quoted(pattern)} is read without its slashes")
         pattern = literal[1]
     tokens = [_ANCHORS.get(each, each) for each in _TOKEN.findall(pattern)]
-    if _goes_on_after_its_end(tokens):
+    if _needs_text_beyond_an_anchor(tokens) and not _MULTILINE.search(pattern):
         warn(f"the pattern {quoted(pattern)} is left out of a schema, as no text matches it")
         return None
-    anchored = _NO_MINIMUM.sub(lambda found: "{0" if found[1] else found[0], "".join(tokens))
+    # Python and Ruby read {,2} as {0,2}.
+    anchored = "".join(f"{{0{each[1:]}" if each.startswith("{,") else each for each in tokens)
     if (meant := _FORBIDDEN.sub(_with_literal_dots, anchored)) != anchored:
         warn(f"in the pattern {quoted(pattern)}, the forbidden '..' is read as two dots")
     return meant
@@ -37,8 +40,8 @@ def converted(pattern: str, warn: Callable[[str], None]) -> str | None:
 def is_shorter_than(pattern: str, length: int) -> bool:
     """Return whether every match is too short, as where the `+` of ^[a-z]+$ was forgotten."""
     tokens = _TOKEN.findall(pattern)
-    is_fixed = tokens[:1] == ["^"] and tokens[-1:] == ["$"] and set("*+{|(").isdisjoint(tokens)
-    return is_fixed and len(tokens) - 2 < length
+    is_fixed = not any(each[0] in "*+{|(" for each in tokens)
+    return is_fixed and tokens[:1] == ["^"] and tokens[-1:] == ["$"] and len(tokens) - 2 < length
 
 
 def _with_literal_dots(forbidden: re.Match[str]) -> str:
@@ -47,15 +50,14 @@ def _with_literal_dots(forbidden: re.Match[str]) -> str:
     return "|".join(r"\.\." if each == ".." and len(choices) > 1 else each for each in choices)
 
 
-def _goes_on_after_its_end(tokens: list[str]) -> bool:
-    """Return whether every match would need a certain character after `$`."""
-    depth, found = 0, False
-    for token, following, then in zip(
-        tokens, [*tokens[1:], ""], [*tokens[2:], "", ""], strict=False
-    ):
+def _needs_text_beyond_an_anchor(tokens: list[str]) -> bool:
+    """Return whether every match would need a character before `^`, or after `$`."""
+    depth, certain = 0, []
+    for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
         depth += (token == "(") - (token == ")")
         if depth == 0 and token == "|":
             return False
-        if depth == 0 and token == "$" and then not in ("?", "*", "{"):
-            found |= len(following) == 1 and following not in "()|^$?*+{\n"
-    return found
+        if depth == 0 and not following.startswith(("?", "*", "{")):
+            certain.append("x" if _CHARACTER.fullmatch(token) else token * (token in ("^", "$")))
+    outline = "".join(certain)
+    return "x" in outline.rpartition("^")[0] or "x" in outline.partition("$")[2]

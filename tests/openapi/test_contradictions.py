@@ -92,6 +92,8 @@ async def test_a_field_named_like_another_parameter(shop, caplog):
         (r"\Aa\\Z\z", r"^a\\Z$"),
         (r"^a$|b", r"^a$|b"),
         (r"^[$]a\$b", r"^[$]a\$b"),
+        (r" ?(a)?^b$ {0,2}\p{L}*\n", r" ?(a)?^b$ {0,2}\p{L}*\n"),
+        (r"(?m)a$\s+^b", r"(?m)a$\s+^b"),
         (r"^a{,2}[{,2}]\{,2\}$", r"^a{0,2}[{,2}]\{,2\}$"),
     ],
 )
@@ -133,3 +135,15 @@ async def test_a_body_whose_media_type_is_blank(shop, caplog, schema, arguments,
     request = await sent(document(requestBody=body(schema, "")), shop, arguments)
     assert (request["headers"]["content-type"], request["body"]) == (kind, data)
     assert "is blank" in caplog.text
+
+
+async def test_variables_that_follow_a_hash_in_a_path_are_warned_of(shop, caplog):
+    source = document("/echo#env/{id}", parameters=[parameter("id", "path", required=True)])
+    assert (await sent(source, shop, {"id": "7"}))["query"] == ""
+    assert "is not sent, not even ['id']" in caplog.text
+
+
+async def test_a_warning_names_an_operation_with_a_long_path_in_full(caplog):
+    path = "/group" * 50 + "/keys"
+    await tools(document(path, parameters=[parameter("p", schema=TEXT | {"enum": []})]))
+    assert f"'POST {path} (op)'" in caplog.text
