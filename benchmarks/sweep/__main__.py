@@ -18,9 +18,15 @@ def main():
 @click.option("--max-schema-bytes", type=click.IntRange(1), help="As for `from_openapi`.")
 def openapi(paths, max_schema_bytes):
     """Call every operation of these documents, and print each one whose request does not fit."""
-    verdicts = []
+    verdicts, refused = [], 0
     for path in paths:
-        verdicts += (own := trio.run(documents.sweep, path, max_schema_bytes))
+        own = []
+        try:
+            own = trio.run(documents.sweep, path, max_schema_bytes)
+        except* documents.Refused as errors:
+            refused += 1
+            click.echo(f"  refused: {path}: {errors.exceptions[0]}")
+        verdicts += own
         for each in (each for each in own if each.with_all):
             outcome = "misfit" if each.with_possible else "fits without impossible values"
             said = each.warnings[:2] or "NO WARNING"
@@ -36,10 +42,10 @@ def openapi(paths, max_schema_bytes):
         ),
         "have a schema that is cut": sum(documents.CUT in each.warnings for each in verdicts),
     }
-    click.echo(f"{len(paths)} documents, {len(verdicts)} operations:")
+    click.echo(f"{len(paths)} documents, {len(verdicts)} operations, {refused} refused whole:")
     for label, count in counts.items():
         click.echo(f"{count:8} {count / (len(verdicts) or 1):8.3%} {label}")
-    raise SystemExit(not verdicts or fit / len(verdicts) < TARGET or silent > 0)
+    raise SystemExit(not verdicts or fit / len(verdicts) < TARGET or silent + refused > 0)
 
 
 @main.command("skills")

@@ -22,6 +22,10 @@ CUT = "its schema is cut"
 _MARKER = re.compile(r"v\d+&=\+%\?#")
 
 
+class Refused(Exception):
+    """The importer takes none of a document, and says why."""
+
+
 class Verdict(NamedTuple):
     operation: str
     #: What is wrong with the request that has only the required arguments, or None.
@@ -79,12 +83,16 @@ async def sweep(path, max_schema_bytes=None):
         url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
         with collected_warnings() as warnings:
             options = {"allow_refs": [Path(path).parent], "max_schema_bytes": max_schema_bytes}
-            server = from_openapi(path, url, **options)
+            try:
+                server = from_openapi(path, url, **options)
+            except ValueError as error:
+                raise Refused(error) from None
         async with Client(server) as client:
             tools, names = {tool.name: tool for tool in await client.list_tools()}, set()
             for operation in original.operations():
                 label = f"{operation.method} {operation.path}"
-                about = re.compile(rf"(In|Skipped) (.*, )?['\"]{re.escape(label[:150])}(?![^ '\"])")
+                subject = f"({operation.method} )?{re.escape(operation.path)}"
+                about = re.compile(rf"(In|Skipped) (.*, )?['\"]{subject}[ '\"]")
                 said = [_shortened(each) for each in warnings if about.match(each)]
                 if any(each.startswith("Skipped") for each in said):
                     verdicts.append(Verdict(label, *["it was skipped"] * 3, said))

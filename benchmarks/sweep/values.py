@@ -10,6 +10,8 @@ import jsonschema_rs
 OPTIONAL_LEVELS = 3
 _MAX_LEVELS = 24
 _FORBIDDEN = (False, {"not": {}})
+#: A tool refuses such a value in a path.
+_CLIMBING = re.compile(r"(^|/)\.\.?(/|$)")
 _PRINTABLE = string.ascii_letters + string.digits + string.punctuation + " "
 _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
 _UNICODE_CLASSES = {"L": "a-zA-Z", "N": "0-9", "Z": " ", "P": "!-#", "S": "$", "A": "a-zA-Z0-9"}
@@ -118,15 +120,17 @@ class Values:
         if "pattern" not in schema or self._fits(schema, plain):
             return plain
         pattern = re.sub(r"\\p\{(\w)\w*\}", self._unicode_class, schema["pattern"])
+        pattern = re.sub(r"\\x\{(\w+)\}", lambda code: re.escape(chr(int(code[1], 16))), pattern)
         examples = [each for each in schema.get("examples", ()) if isinstance(each, str)]
         try:
             tree = _parser.parse(re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
         except re.error:
             tree = []
         for attempt in range(60):
-            text = self._matching(tree, (1, 2, least, attempt)[attempt % 4])
-            for each in (text, text.ljust(least, "x"), *examples):
-                if each and self._fits(schema, each):
+            text = self._matching(tree, (1, 2, least, attempt, 0)[attempt % 5])
+            # Look-aheads mostly ask for a password with every kind of character.
+            for each in (text, text.ljust(least, "x"), *examples, f"Aa1!{text}".ljust(12, "x")):
+                if each and not _CLIMBING.search(each) and self._fits(schema, each):
                     return each
         return plain
 

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.sweep import checker, documents
+from benchmarks.sweep.__main__ import main
 from benchmarks.sweep.original import Original
 from mcpipe.openapi import styles
 from tests.openapi.documents import TEXT, body, document, fields, parameter, ref
@@ -114,3 +116,11 @@ def test_the_checker_reads_unusual_documents(tmp_path, route, operation, good, b
     assert check(*good) == []
     with pytest.raises(checker.Misfit):
         check(*bad)
+
+
+def test_the_command_names_a_refused_document_and_goes_on(path, tmp_path):
+    (other := tmp_path / "other.json").write_text("{}")
+    assert CliRunner().invoke(main, ["openapi", str(path)]).exit_code == 0
+    result = CliRunner().invoke(main, ["openapi", str(other), str(path)])
+    assert result.exit_code == 1 and f"refused: {other}" in result.output
+    assert f"{path}: 1 of 1 fit" in result.output
