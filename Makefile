@@ -11,7 +11,7 @@ FLOORS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["
 ON_WINDOWS := tests/windows tests/transports/test_stdio.py tests/cluster/test_store.py \
 	-k 'not test_store or sqlite and not forked and not private'
 
-.PHONY: demo test test-stress test-windows floors lint conformance bench
+.PHONY: demo test test-slow test-windows floors lint conformance bench
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/company.py $(PORT)
@@ -20,10 +20,10 @@ demo: .venv-demo/ready
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses $(JOBS) --dist worksteal
 
 test: .venv/ready
-	$(PYTEST) -m 'not stress' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-stress: .venv/ready
-	$(PYTEST) -m stress $(ARGS)
+test-slow: .venv/ready
+	$(PYTEST) -m slow $(ARGS)
 
 test-windows: .wine/ready
 	timeout 900 tests/windows/wine/python -B -m pytest -q -p no:cacheprovider $(or $(ARGS),$(ON_WINDOWS))

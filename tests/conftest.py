@@ -1,7 +1,9 @@
 import functools
 import gc
+import os
 import secrets
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +23,12 @@ LEGACY, MODERN = "2025-11-25", "2026-07-28"
 
 
 def pytest_configure():
+    _let_children_hear_signals()
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
+def _let_children_hear_signals():
     """Under `nohup` or in a background job, the servers that tests start would ignore signals.
 
     A child process inherits an ignored signal, but not a handler that does nothing.

@@ -16,6 +16,8 @@ from benchmarks.samples import Sample
 from benchmarks.work import Work, WrongReply
 from tests.processes import ROOT, mcpipe_http
 
+pytestmark = pytest.mark.slow
+
 ECHO = """
 from mcpipe import Server
 

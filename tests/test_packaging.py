@@ -58,6 +58,7 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_and_nothing_at_the_top_level(wheel):
     sources = {
         os.path.relpath(os.path.join(folder, name), ROOT)
@@ -71,6 +72,7 @@ def test_the_wheel_holds_every_module_and_nothing_at_the_top_level(wheel):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_readme_example_runs_beside_a_users_own_middleware_module(origin, request, tmp_path):
     if origin == "wheel":
         source = request.getfixturevalue("wheel")
@@ -82,6 +84,7 @@ def test_the_readme_example_runs_beside_a_users_own_middleware_module(origin, re
         "-m",
         "pip",
         "install",
+        "--no-compile",
         "--no-deps",
         "--no-build-isolation",
         "--target",

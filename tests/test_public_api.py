@@ -5,6 +5,8 @@ import pkgutil
 import subprocess
 import sys
 
+import pytest
+
 import mcpipe
 from tests import reference
 from tests.processes import ROOT
@@ -63,6 +65,7 @@ def test_every_class_and_function_has_a_docstring():
     assert [name for name, thing in defined.items() if not reference.summary(thing)] == []
 
 
+@pytest.mark.slow
 def test_decorators_keep_the_users_types():
     command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", "-c", TYPED]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout

@@ -96,6 +96,7 @@ def test_requests_in_flight(pipe):
     assert {pipe.receive()["id"] for _ in range(256)} == set(range(1, 257))
 
 
+@pytest.mark.slow
 def test_a_flood_of_subscriptions(pipe):
     def about(name, method="resources/subscribe"):
         return message(method, {"uri": f"note://{name}"}, 1)
@@ -108,6 +109,7 @@ def test_a_flood_of_subscriptions(pipe):
     assert "result" in pipe.exchange(about(f"{0:4000}"))
 
 
+@pytest.mark.slow
 def test_a_flood_of_rate_limit_keys(tmp_path):
     def keyed(key):
         return b'{"jsonrpc":"2.0","id":1,"method":"no/such","params":{"key":"%d%b"}}' % (key, pad)
@@ -119,6 +121,7 @@ def test_a_flood_of_rate_limit_keys(tmp_path):
         assert "Rate limit" in pipe.refusal(keyed(key))
 
 
+@pytest.mark.slow
 def test_a_flood_of_initialize(tmp_path):
     opening = request({}, json.dumps(initialize()).encode())
     shop = Shop(tmp_path, memory_cap=CAP, limits={"caller_share": 1})

@@ -90,7 +90,7 @@ fuzz.main(["--count=0", f"--costly={len(costly.CASES)}", "--seed=1", "--max-seco
 """
 
 
-@pytest.mark.stress
+@pytest.mark.slow
 def test_the_fuzzer_finds_nothing_costly_under_a_memory_cap():
     root = Path(__file__).parents[2]
     output = subprocess.check_output([sys.executable, "-c", CAPPED], cwd=root, text=True)

@@ -16,7 +16,7 @@ from tests.serving.hosting import SHOP, Shop, call, call_of, until, web
 from tests.serving.raw import Raw
 from tests.wire import PATIENCE
 
-pytestmark = pytest.mark.stress
+pytestmark = pytest.mark.slow
 
 
 def assert_names_the_handler(log):

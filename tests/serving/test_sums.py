@@ -18,7 +18,7 @@ from tests.serving.raw import Raw, WebSocket, request
 from tests.transports import served
 from tests.wire import initialize, message, text_of
 
-pytestmark = pytest.mark.stress
+pytestmark = pytest.mark.slow
 
 MIB = 2**20
 CAP = 600 * MIB

@@ -3,6 +3,7 @@
 import http.server
 import json
 import secrets
+import ssl
 import time
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -11,10 +12,13 @@ import httpx2
 from mcpipe import Identity
 from mcpipe.auth import pkce
 
+#: Loading the real certificates takes longer than a sign-in on loopback, which needs none.
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 
 async def visit(url):
     """A browser whose user agrees at once."""
-    async with httpx2.AsyncClient(trust_env=False) as browser:
+    async with httpx2.AsyncClient(trust_env=False, verify=_NO_AUTHORITIES) as browser:
         await browser.get(url, follow_redirects=True)
 
 
