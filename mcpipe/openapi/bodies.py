@@ -185,18 +185,19 @@ def _chosen(document: Document, shapes: Shapes, content: Json) -> tuple[str, Jso
     def described(kind: str) -> Json:
         return document.resolved(content[kind] or {}, "a media type")
 
+    def types(kind: str) -> list[str]:
+        return shapes.of(described(kind).get("schema")).types
+
     def fits(kind: str) -> bool:
-        # One schema often stands under every type. But a JSON Patch is an array, and a merge
-        # patch or a form is not.
-        is_json_patch = media.essence(kind) == media.JSON_PATCH
-        if not (is_json_patch or media.essence(kind) == media.MERGE_PATCH or media.is_form(kind)):
+        # Kubernetes gives one schema for every kind of patch, but a JSON Patch is an array.
+        if media.essence(kind) not in (media.JSON_PATCH, media.MERGE_PATCH):
             return True
-        return is_json_patch == ("array" in shapes.of(described(kind).get("schema")).types)
+        return ("array" in types(kind)) == (media.essence(kind) == media.JSON_PATCH)
 
     as_json = [kind for kind in content if media.is_json(kind) and fits(kind)]
     kind = media.best(as_json or content)
-    if not fits(kind):
-        kind = next((each for each in content if media.essence(each) == "*/*"), kind)
+    if media.is_form(kind) and "*/*" in content and types(kind) == types("*/*") == ["array"]:
+        kind = "*/*"  # A form has named fields, so only JSON can carry an array.
     return kind, described(kind)
 
 

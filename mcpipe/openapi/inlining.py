@@ -3,8 +3,8 @@
 The budget goes, in this order:
 
 1. To the essentials (see `levels`) of the root's fields, which are all listed. If even these
-   do not fit, the deepest are reduced to their type. A plain argument keeps its rules if they
-   are short, however many arguments there are.
+   do not fit, the deepest are reduced to their type. A quarter of the budget is there for them
+   even if the list of fields has taken it all.
 2. To deeper optional fields, breadth first. Each is listed with its essentials or not at all, so
    that a caller who follows the schema writes a valid value. One that is not listed is accepted.
 3. To descriptions. Up to half is kept back from step 2 for those of the root's fields.
@@ -19,9 +19,6 @@ from mcpipe.openapi import naming
 from mcpipe.openapi.levels import MAX_LEVELS, Levels
 from mcpipe.openapi.shapes import Shape
 from mcpipe.protocol.jsonrpc import Json
-
-#: The most that an argument's rules may cost and still be written when the budget is spent.
-_SHORT_RULES_BYTES = 256
 
 
 class _Outline(NamedTuple):
@@ -57,9 +54,12 @@ class Inliner:
     def write(self, shape: Shape) -> Json:
         """The root's own level is written whatever it costs."""
         root: Json = {}
+        quarter = self.budget // 4
         self._fill(_Outline(root, shape, (), 0, True))
         if self._partial:
             self._list_arguments(self._partial.pop())
+        overdraft = max(0, quarter - self.budget)
+        self.budget += overdraft
         top = sum(each.shape.prose_cost for each in (*self._required, *self._optional))
         reserved = max(0, min(top, self.budget // 2))
         self._fill_outlines()
@@ -67,6 +67,7 @@ class Inliner:
             self._list_optional(self._partial.popleft(), reserved)
         for outline in sorted(self._filled, key=lambda each: len(each.above)):
             self._explain(outline)
+        self.budget -= overdraft
         return root | {"$defs": self._definitions} if self._definitions else root
 
     def _fill_outlines(self) -> None:
@@ -75,17 +76,10 @@ class Inliner:
             if shape in above or (above and shape in self._names):
                 node.clear()
                 node["$ref"] = f"#/$defs/{self._define(shape, required)}"
-            elif len(above) < MAX_LEVELS and self._levels.of(shape).cost <= self._allowance(
-                outline
-            ):
+            elif len(above) < MAX_LEVELS and self._levels.of(shape).cost <= max(self.budget, 0):
                 self._fill(outline)
             else:
                 self.is_cut = True
-
-    def _allowance(self, outline: _Outline) -> int:
-        shape = outline.shape
-        is_plain = not (shape.properties or shape.alternatives)
-        return max(self.budget, _SHORT_RULES_BYTES if is_plain and _is_near(outline.above) else 0)
 
     def _list_arguments(self, outline: _Outline) -> None:
         level, above = self._levels.of(outline.shape), (outline.shape,)
@@ -133,7 +127,8 @@ class Inliner:
             is_uniform = items.types and not shape.prefix_items
             node["items"] = {"type": items.keywords["type"]} if is_uniform else {}
         # An argument's own rules, and those of its items, come before any deep structure.
-        queue = self._required if required or _is_near(above) else self._optional
+        is_near = len(above) == 1 or (len(above) == 2 and "array" in above[1].types)
+        queue = self._required if required or is_near else self._optional
         queue.append(_Outline(node, shape, above, same, required))
         return node
 
@@ -167,8 +162,3 @@ class Inliner:
             # Alternatives that lead back to the same value's schema would be checked without end.
             if not any(each in above[-1 - same :] for each in others):
                 node["anyOf"] = [self._outline(each, above, same + 1, needed) for each in others]
-
-
-def _is_near(above: tuple[Shape, ...]) -> bool:
-    """Return whether a value below these shapes is an argument, or an item of one."""
-    return len(above) == 1 or (len(above) == 2 and "array" in above[1].types)

@@ -152,7 +152,8 @@ def at_path(document: Document, path: str, item: Any) -> Iterator[Operation]:
     shared = document.resolved({} if item is None else item, "a path item")
     if not path.startswith("/"):
         document.flaws.warn("the path is read as if it began with '/'")
-    if unsent := VARIABLE.findall(path.partition("#")[2]):
+    sent, _, fragment = path.partition("#")
+    if unsent := sorted(set(VARIABLE.findall(fragment)) - set(VARIABLE.findall(sent))):
         document.flaws.warn(f"what follows '#' in a path is not sent, not even {quoted(unsent)}")
     for key, source in shared.items():
         if key.lower() in _METHODS:

@@ -8,12 +8,15 @@ from mcpipe.protocol.errors import quoted
 #: A JavaScript literal, such as /^a+$/i. As a pattern, it wants a slash before the text begins.
 _LITERAL = re.compile(r"/(\^.*|.*[^\\]\$)/([a-z]*)", re.DOTALL)
 #: An escape, a count, a character class, or one character. An unclosed class runs to the end.
-_TOKEN = re.compile(r"\\[pPx]\{\w+\}|\\.|\{\d*,?\d+,?\}|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+_TOKEN = re.compile(
+    r"\\[pPxu]\{\w+\}|\\x\w{2}|\\u\w{4}|\\.|\{(?:\d++,?\d*+|,\d+)\}|\[(?:\\.|[^\]\\])*\]?|.",
+    re.DOTALL,
+)
 _ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
 #: A token that stands for one character, which is no line break.
 _CHARACTER = re.compile(r"[^()|^$?*+.\n]|\\[^\w\n]")
-#: With this flag, `^` and `$` are the ends of a line.
-_MULTILINE = re.compile(r"(?<!\\)\(\?[a-z]{0,8}m")
+#: With the flag m, `^` and `$` are the ends of a line. With x, a space stands for nothing.
+_FLAGS = re.compile(r"(?<!\\)\(\?[a-z]{0,8}[mx]")
 #: A look-ahead that lists what is forbidden, such as (?!--|__).
 _FORBIDDEN = re.compile(r"(?<=\(\?!)[^()\[\]]+(?=\))")
 
@@ -27,7 +30,7 @@ def converted(pattern: str, warn: Callable[[str], None]) -> str | None:
         warn(f"the pattern {quoted(pattern)} is read without its slashes")
         pattern = literal[1]
     tokens = [_ANCHORS.get(each, each) for each in _TOKEN.findall(pattern)]
-    if _needs_text_beyond_an_anchor(tokens) and not _MULTILINE.search(pattern):
+    if _needs_text_beyond_an_anchor(tokens) and not _FLAGS.search(pattern):
         warn(f"the pattern {quoted(pattern)} is left out of a schema, as no text matches it")
         return None
     # Python and Ruby read {,2} as {0,2}.
@@ -52,6 +55,8 @@ def _with_literal_dots(forbidden: re.Match[str]) -> str:
 
 def _needs_text_beyond_an_anchor(tokens: list[str]) -> bool:
     """Return whether every match would need a character before `^`, or after `$`."""
+    if "]" in tokens:
+        return False  # It may end a nested class, as in [[:alpha:]^], whose `^` is no anchor.
     depth, certain = 0, []
     for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
         depth += (token == "(") - (token == ")")

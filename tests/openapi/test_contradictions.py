@@ -93,6 +93,9 @@ async def test_a_field_named_like_another_parameter(shop, caplog):
         (r"^a$|b", r"^a$|b"),
         (r"^[$]a\$b", r"^[$]a\$b"),
         (r" ?(a)?^b$ {0,2}\p{L}*\n", r" ?(a)?^b$ {0,2}\p{L}*\n"),
+        (r"(?x) ^ [a-z]+ $", r"(?x) ^ [a-z]+ $"),
+        (r"\x20*\u0041?^a", r"\x20*\u0041?^a"),
+        (r"^[[:alnum:]_^-]+$", r"^[[:alnum:]_^-]+$"),
         (r"(?m)a$\s+^b", r"(?m)a$\s+^b"),
         (r"^a{,2}[{,2}]\{,2\}$", r"^a{0,2}[{,2}]\{,2\}$"),
     ],
@@ -125,6 +128,19 @@ async def test_an_array_is_not_sent_as_a_form_if_any_type_is_allowed(shop):
 
 
 @pytest.mark.parametrize(
+    ("kind", "schema", "arguments"),
+    [
+        ("application/json-patch+json", {}, {"body": [{"op": "remove", "path": "/a"}]}),
+        ("application/merge-patch+json", {"type": "array"}, {"body": ["a"]}),
+        ("application/x-www-form-urlencoded", A | {"type": ["object", "array"]}, {"a": "1"}),
+    ],
+)
+async def test_otherwise_a_named_type_is_preferred_to_any_type(shop, kind, schema, arguments):
+    source = document(requestBody={"content": {kind: {"schema": schema}, "*/*": {}}})
+    assert (await sent(source, shop, arguments))["headers"]["content-type"] == kind
+
+
+@pytest.mark.parametrize(
     ("schema", "arguments", "kind", "data"),
     [
         (A, {"a": "1"}, "application/json", '{"a":"1"}'),
@@ -138,6 +154,8 @@ async def test_a_body_whose_media_type_is_blank(shop, caplog, schema, arguments,
 
 
 async def test_variables_that_follow_a_hash_in_a_path_are_warned_of(shop, caplog):
+    await tools(document("/echo/{id}#{id}"))
+    assert not caplog.messages
     source = document("/echo#env/{id}", parameters=[parameter("id", "path", required=True)])
     assert (await sent(source, shop, {"id": "7"}))["query"] == ""
     assert "is not sent, not even ['id']" in caplog.text

@@ -117,14 +117,13 @@ async def test_a_field_that_is_not_listed_is_still_sent(shop):
     assert json.loads((await sent(source, shop, value, max_schema_bytes=300))["body"]) == value
 
 
-async def test_arguments_keep_their_short_rules_however_many_they_are(caplog):
-    state, zone = TEXT | {"enum": ["open", "shut"]}, TEXT | {"enum": [f"z{n}" for n in range(99)]}
-    schemas = {f"p{n}": TEXT for n in range(50)} | {"state": state, "zone": zone}
-    schemas["states"] = {"type": "array", "items": state}
+async def test_a_long_list_of_arguments_leaves_a_quarter_of_the_budget_for_their_rules():
+    state = TEXT | {"enum": ["open", "shut"]}
+    schemas = {f"p{n}": TEXT for n in range(50)} | {f"state{n}": state for n in range(50)}
     source = document(parameters=[parameter(k, schema=v) for k, v in schemas.items()])
-    listed = (await tools(source, max_schema_bytes=300))["op"].input_schema["properties"]
-    assert listed == schemas | {"zone": TEXT}
-    assert caplog.messages[0].endswith("(--max-schema-bytes): op")
+    listed = (await tools(source, max_schema_bytes=1000))["op"].input_schema["properties"]
+    assert listed.keys() == schemas.keys() and listed["state0"] == state
+    assert len(json.dumps(listed)) - len(json.dumps(dict.fromkeys(listed, TEXT))) < 300
 
 
 async def test_descriptions_give_way_to_fields(caplog):
