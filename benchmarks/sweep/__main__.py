@@ -5,6 +5,7 @@ import trio
 
 from benchmarks.sweep import documents, skills
 
+#: The share of operations whose request with the required arguments must fit.
 TARGET = 0.999
 
 
@@ -33,13 +34,13 @@ def openapi(paths, max_schema_bytes):
             problem = each.with_possible or each.with_all
             click.echo(f"  {outcome}: {path}: {each.operation}: {problem} {said}")
         click.echo(f"{path}: {sum(not each.with_possible for each in own)} of {len(own)} fit")
+    fit = sum(not each.with_required for each in verdicts)
+    silent = sum(bool(each.with_all) and not each.warnings for each in verdicts)
     counts = {
-        "fit with the required arguments": sum(not each.with_required for each in verdicts),
-        "also with all possible ones": (fit := sum(not each.with_possible for each in verdicts)),
+        "fit with the required arguments": fit,
+        "also with all possible ones": sum(not each.with_possible for each in verdicts),
         "also with all": sum(not each.with_all for each in verdicts),
-        "do not, and no warning names them": (
-            silent := sum(bool(each.with_all) and not each.warnings for each in verdicts)
-        ),
+        "do not, and no warning names them": silent,
         "have a schema that is cut": sum(documents.CUT in each.warnings for each in verdicts),
     }
     click.echo(f"{len(paths)} documents, {len(verdicts)} operations, {refused} refused whole:")

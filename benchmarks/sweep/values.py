@@ -127,7 +127,7 @@ class Values:
         except re.error:
             tree = []
         for attempt in range(60):
-            text = self._matching(tree, (1, 2, least, attempt, 0)[attempt % 5])
+            text = self._matching(tree, (1, 2, least, attempt, 0)[attempt % 5], attempt >= 50)
             # Look-aheads mostly ask for a password with every kind of character.
             for each in (text, text.ljust(least, "x"), *examples, f"Aa1!{text}".ljust(12, "x")):
                 if each and not _CLIMBING.search(each) and self._fits(schema, each):
@@ -140,8 +140,8 @@ class Values:
         members = _UNICODE_CLASSES.get(match[1], "a")
         return members if before.rfind("[") > before.rfind("]") else f"[{members}]"
 
-    def _matching(self, tree, repeats):
-        """Return a text that is likely to match. Look-arounds and anchors are passed over."""
+    def _matching(self, tree, repeats, by_look_ahead=False):
+        """Return a text that is likely to match. It follows the pattern or its first look-ahead."""
         text = ""
         for operator, operand in tree:
             match str(operator):
@@ -152,6 +152,8 @@ class Values:
                 case "IN":
                     members = [c for c in _PRINTABLE if _is_in(c, operand)] or ["a"]
                     text += self._random.choice([c for c in members if c.isalnum()] or members)
+                case "ASSERT" if by_look_ahead:
+                    return text + self._matching(operand[1], repeats)
                 case "BRANCH":
                     text += self._matching(self._random.choice(operand[1]), repeats)
                 case "SUBPATTERN":

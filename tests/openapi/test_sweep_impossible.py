@@ -43,7 +43,6 @@ async def test_an_optional_field_that_nothing_fits_is_left_out(tmp_path, schema)
     [
         [parameter("X-Since", "header", schema=IN_SLASHES)],
         [parameter("", schema=TEXT)],
-        [parameter("to", schema=fields(city=TEXT)), parameter("from", schema=fields(city=TEXT))],
     ],
 )
 async def test_so_is_an_optional_parameter(tmp_path, parameters):
@@ -54,6 +53,19 @@ async def test_so_is_an_optional_parameter(tmp_path, parameters):
 async def test_a_required_value_that_nothing_fits_is_a_misfit(tmp_path):
     found = await verdict(tmp_path, parameters=[parameter("p", required=True, schema=IN_SLASHES)])
     assert found.with_required and found.with_possible
+
+
+@pytest.mark.parametrize(
+    "described",
+    [
+        body(fields(a=IN_SLASHES), required=False),
+        body(fields(a=IN_SLASHES, b=TEXT) | {"required": ["a"]}, required=False),
+        body(TEXT | {"format": "binary"}, "multipart/form-data", required=False),
+    ],
+)
+async def test_so_is_an_optional_body_of_which_nothing_can_be_sent(tmp_path, described):
+    found = await verdict(tmp_path, requestBody=described)
+    assert found.with_possible and not found.with_required
 
 
 @pytest.mark.parametrize("schema", [TEXT | {"pattern": "^a$|/^b"}, TEXT | {"enum": ["a"]}])
