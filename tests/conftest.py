@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mcpipe import Client
+from tests.processes import ORDINARY_EXIT
 
 settings.register_profile(
     "seeded",
@@ -59,6 +60,13 @@ def token_file(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.getbasetemp() / "sign-ins" / secrets.token_hex(8) / "tokens.json"
     monkeypatch.setenv("MCPIPE_TOKEN_FILE", str(path))
     return path
+
+
+@pytest.fixture
+def ordinary_exit(monkeypatch):
+    """The processes that a test starts skip nothing as they end."""
+    for name, value in ORDINARY_EXIT.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(params=[LEGACY, MODERN], ids=["legacy", "modern"])

@@ -9,6 +9,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 MCPIPE = [sys.executable, "-m", "mcpipe"]
+#: With this in its environment, a process skips nothing as it ends. See `startup/sitecustomize.py`.
+ORDINARY_EXIT = {"TEST_ORDINARY_EXIT": "1"}
 
 
 def free_port():

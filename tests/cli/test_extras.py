@@ -14,6 +14,8 @@ main()
 """
 REDIS = "redis://127.0.0.1:1"
 
+pytestmark = pytest.mark.usefixtures("ordinary_exit")
+
 
 def assert_names_the_extra(folder, arguments, extra):
     command = [sys.executable, "-c", WITHOUT_EXTRAS, *arguments.split()]

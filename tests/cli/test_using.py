@@ -177,6 +177,7 @@ BROKEN = {
         ("read shop.py menu://never", "not found"),
     ],
 )
+@pytest.mark.usefixtures("ordinary_exit")
 def test_a_mistake_is_one_line(mcpipe, folder, arguments, cause):
     for name, source in BROKEN.items():
         (folder / name).write_text(source)

@@ -73,6 +73,7 @@ def test_a_mistake_is_one_line_on_the_command_line(write, tmp_path, content, fla
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.usefixtures("ordinary_exit")
 def test_a_signal_on_stdio_leaves_no_backend_behind(write, number):
     deaf = {"command": "sh", "args": ["-c", "echo $$ >&2; exec sleep 100"]}
     command = [*MCPIPE, "gateway", write({"mcpServers": {"deaf": deaf}})]

@@ -176,6 +176,7 @@ def check(path):
     return subprocess.run([*MCPIPE, "gateway", path, "--check"], capture_output=True, text=True)
 
 
+@pytest.mark.usefixtures("ordinary_exit")
 def test_check_starts_nothing_makes_no_file_and_shows_no_secret(write, tmp_path):
     marker = {
         "command": sys.executable,

@@ -265,6 +265,7 @@ trio.run(calls, limit(40), "t", limit(before[0]), "t")
     assert json.loads(logged.partition("The record: ")[2])["outcome"] == "ok"
 
 
+@pytest.mark.usefixtures("ordinary_exit")
 def test_no_descriptor_is_needed_even_to_follow_a_rotation(path):
     code = """
 def exhaust():
@@ -285,6 +286,7 @@ def test_a_killed_call_leaves_its_start(path):
     assert read(path, "tool", "outcome") == [("die", "started")]
 
 
+@pytest.mark.usefixtures("ordinary_exit")
 def test_forked_workers_share_the_file(path):
     code = """
 for _ in range(3):

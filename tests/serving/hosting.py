@@ -18,7 +18,7 @@ import trio
 import uvicorn
 
 from tests.conftest import MODERN
-from tests.processes import MCPIPE, free_port, listening
+from tests.processes import MCPIPE, ORDINARY_EXIT, free_port, listening
 from tests.wire import PATIENCE, message, text_of
 
 HOSTS = ["trio", "asyncio", "uvicorn"]
@@ -102,6 +102,7 @@ class Shop:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/mcp"
         self.env = os.environ | {"SHOP": json.dumps({"journal": str(self.journal), **settings})}
+        self.env |= ORDINARY_EXIT
 
     @contextlib.contextmanager
     def running(self, command, workers=1):

@@ -87,6 +87,7 @@ async def test_a_gateway_reloads_and_reports_its_metrics_and_status(tmp_path):
 
 
 @pytest.mark.parametrize(("runtime", "name"), [("trio", "SIGBREAK"), ("asyncio", "SIGINT")])
+@pytest.mark.usefixtures("ordinary_exit")
 def test_stdio_carries_large_messages_and_a_signal_ends_it_while_input_is_open(
     runtime, name, tmp_path
 ):
