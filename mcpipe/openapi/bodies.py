@@ -197,7 +197,9 @@ def _chosen(document: Document, shapes: Shapes, content: Json) -> tuple[str, Jso
     as_json = [kind for kind in content if media.is_json(kind) and fits(kind)]
     kind = media.best(as_json or content)
     if media.is_form(kind) and "*/*" in content and types(kind) == types("*/*") == ["array"]:
-        kind = "*/*"  # A form has named fields, so only JSON can carry an array.
+        # A form has named fields, so only JSON can carry an array. But files need the form.
+        items = shapes.of(described(kind).get("schema")).below.get("items")
+        kind = kind if _is_file(shapes.of(items)) else "*/*"
     return kind, described(kind)
 
 

@@ -39,7 +39,7 @@ def best(offered: Iterable[str]) -> str:
         offered,
         key=lambda each: (
             essence(each) != JSON,
-            "*" in each,
+            "*" in each or not each.strip(),
             not is_json(each),
             essence(each) != MERGE_PATCH,
             essence(each) != FORM,

@@ -9,7 +9,7 @@ from mcpipe.protocol.errors import quoted
 _LITERAL = re.compile(r"/(\^.*|.*[^\\]\$)/([a-z]*)", re.DOTALL)
 #: An escape, a count, a character class, or one character. An unclosed class runs to the end.
 _TOKEN = re.compile(
-    r"\\[pPxu]\{\w+\}|\\x\w{2}|\\u\w{4}|\\.|\{(?:\d++,?\d*+|,\d+)\}|\[(?:\\.|[^\]\\])*\]?|.",
+    r"\\[pPxu]\{[\w=]+\}|\\x\w{2}|\\u\w{4}|\\.|\{(?:\d++,?\d*+|,\d+)\}|\[(?:\\.|[^\]\\])*\]?|.",
     re.DOTALL,
 )
 _ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
@@ -17,6 +17,10 @@ _ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
 _CHARACTER = re.compile(r"[^()|^$?*+.\n]|\\[^\w\n]")
 #: With the flag m, `^` and `$` are the ends of a line. With x, a space stands for nothing.
 _FLAGS = re.compile(r"(?<!\\)\(\?[a-z]{0,8}[mx]")
+#: In JSON Schema's dialect, [[:digit:]] is one of the characters "[:digt", followed by "]".
+_POSIX_CLASS = re.compile(
+    r"\[:(?:alnum|alpha|ascii|blank|cntrl|x?digit|graph|lower|print|punct|space|upper|word):\]"
+)
 #: A look-ahead that lists what is forbidden, such as (?!--|__).
 _FORBIDDEN = re.compile(r"(?<=\(\?!)[^()\[\]]+(?=\))")
 
@@ -29,6 +33,9 @@ def converted(pattern: str, warn: Callable[[str], None]) -> str | None:
             return None
         warn(f"the pattern {quoted(pattern)} is read without its slashes")
         pattern = literal[1]
+    if posix := _POSIX_CLASS.search(pattern):
+        warn(f"the pattern {quoted(pattern)} is left out of a schema, which cannot have {posix[0]}")
+        return None
     tokens = [_ANCHORS.get(each, each) for each in _TOKEN.findall(pattern)]
     if _needs_text_beyond_an_anchor(tokens) and not _FLAGS.search(pattern):
         warn(f"the pattern {quoted(pattern)} is left out of a schema, as no text matches it")
@@ -56,7 +63,7 @@ def _with_literal_dots(forbidden: re.Match[str]) -> str:
 def _needs_text_beyond_an_anchor(tokens: list[str]) -> bool:
     """Return whether every match would need a character before `^`, or after `$`."""
     if "]" in tokens:
-        return False  # It may end a nested class, as in [[:alpha:]^], whose `^` is no anchor.
+        return False  # It may end a nested class, as in [a[b]^], whose `^` is no anchor.
     depth, certain = 0, []
     for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
         depth += (token == "(") - (token == ")")

@@ -95,7 +95,7 @@ async def test_a_field_named_like_another_parameter(shop, caplog):
         (r" ?(a)?^b$ {0,2}\p{L}*\n", r" ?(a)?^b$ {0,2}\p{L}*\n"),
         (r"(?x) ^ [a-z]+ $", r"(?x) ^ [a-z]+ $"),
         (r"\x20*\u0041?^a", r"\x20*\u0041?^a"),
-        (r"^[[:alnum:]_^-]+$", r"^[[:alnum:]_^-]+$"),
+        (r"^[a[b]_^-]+$", r"^[a[b]_^-]+$"),
         (r"(?m)a$\s+^b", r"(?m)a$\s+^b"),
         (r"^a{,2}[{,2}]\{,2\}$", r"^a{0,2}[{,2}]\{,2\}$"),
     ],
@@ -127,16 +127,24 @@ async def test_an_array_is_not_sent_as_a_form_if_any_type_is_allowed(shop):
     assert (request["headers"]["content-type"], request["body"]) == ("application/json", '["a"]')
 
 
+async def test_but_an_array_of_files_is(shop):
+    described = {"schema": {"type": "array", "items": TEXT | {"format": "binary"}}}
+    source = document(requestBody={"content": {"multipart/form-data": described, "*/*": described}})
+    request = await sent(source, shop, {"body": {"file": {"text": "hi", "filename": "a.txt"}}})
+    assert 'filename="a.txt"' in request["body"]
+
+
 @pytest.mark.parametrize(
     ("kind", "schema", "arguments"),
     [
         ("application/json-patch+json", {}, {"body": [{"op": "remove", "path": "/a"}]}),
+        ("application/pdf", {}, {"body": "a"}),
         ("application/merge-patch+json", {"type": "array"}, {"body": ["a"]}),
         ("application/x-www-form-urlencoded", A | {"type": ["object", "array"]}, {"a": "1"}),
     ],
 )
 async def test_otherwise_a_named_type_is_preferred_to_any_type(shop, kind, schema, arguments):
-    source = document(requestBody={"content": {kind: {"schema": schema}, "*/*": {}}})
+    source = document(requestBody={"content": {"": {}, kind: {"schema": schema}, "*/*": {}}})
     assert (await sent(source, shop, arguments))["headers"]["content-type"] == kind
 
 

@@ -125,6 +125,7 @@ async def test_a_small_flaw_costs_a_warning(caplog, operation, warning):
         (TEXT | {"pattern": "/^a+$/"}, "aa", "without its slashes"),
         (TEXT | {"pattern": "/^a+$/i"}, "AA", "can have no flags"),
         (TEXT | {"pattern": "^a$:b$"}, "a", "no text matches it"),
+        (TEXT | {"pattern": "^[[:alnum:]_]+$"}, "a", "cannot have [:alnum:]"),
         (TEXT | {"pattern": " ^[a-z]+$"}, "a", "no text matches it"),
         (TEXT | {"pattern": r"^[a-z]*$\{2,64\}$"}, "a", "no text matches it"),
         (TEXT | {"pattern": "^arn:(a|b)/^.{1,9}$"}, "a", "no text matches it"),
